@@ -1,0 +1,27 @@
+"""Few-shot learning in JAX: ProtoDiff and Infinite Mixture Prototypes.
+
+Names load on first use, so that the command line can answer before JAX is imported.
+"""
+
+import importlib
+from typing import Any
+
+__all__ = [
+    "FewShotClassifier",
+    "UserError",
+    "diffusion",
+    "episodes",
+    "overfit",
+    "prototypes",
+    "training",
+]
+
+_HOMES = {"FewShotClassifier": "classifier", "UserError": "errors"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,69 @@
+"""The `protodiff` command.
+
+Each command is a module with `add_arguments(parser)` and `run(arguments)`. Those modules import
+JAX inside `run` only, which keeps `--help` quick.
+"""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from protodiff_jax.errors import UserError, choose
+from protodiff_jax.files import cache_dir
+
+COMMANDS = {
+    "train": "train and test the methods of a config (the default command)",
+    "eval": "score a workdir or a pretrained encoder on episodes",
+    "embed": "write the features of a data set",
+    "predict": "label images, given a few labelled ones",
+    "cluster": "group unlabelled images",
+    "inspect": "describe a data set",
+    "sweep": "run the rows of an ablation",
+    "report": "write a workdir's results and figures as one HTML page",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command line and returns its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or words[0] in ("-h", "--help"):
+        listing = "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
+        print(f"usage: protodiff [COMMAND] [FLAGS]\n\n{listing}\n\nSee protodiff COMMAND --help.")
+        return 0
+    try:
+        _run(words)
+    except (UserError, OSError) as error:
+        print(f"protodiff: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("protodiff: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _run(words: list[str]) -> None:
+    name = "train" if words[0].startswith("-") or "=" in words[0] else words.pop(0)
+    summary = choose(COMMANDS, name, "command")
+    command = importlib.import_module(f"{__name__}.{name}")
+    parser = argparse.ArgumentParser(f"protodiff {name}", description=summary, allow_abbrev=False)
+    command.add_arguments(parser)
+    # A command that sets a default for `overrides` takes the words that no flag claims.
+    if parser.get_default("overrides") is None:
+        arguments = parser.parse_args(words)
+    else:
+        arguments, rest = parser.parse_known_args(words)
+        arguments.overrides = rest
+    _log_to_stderr()
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir("compiled")))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    command.run(arguments)
+
+
+def _log_to_stderr() -> None:
+    logger = logging.getLogger("protodiff_jax")
+    logger.handlers = [logging.StreamHandler(sys.stderr)]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False

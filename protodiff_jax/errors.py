@@ -1,0 +1,25 @@
+"""The error for a user's mistake."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+Entry = TypeVar("Entry")
+
+
+class UserError(ValueError):
+    """Bad input. The message names the cause and the cure; the command line exits with status 2."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to a mistyped one, or else lists them."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name, names, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def choose(table: Mapping[str, Entry], name: str, what: str) -> Entry:
+    """`table[name]`, or a `UserError` about an unknown `what`."""
+    if name not in table:
+        raise UserError(f"Unknown {what} {name!r}. {suggestion(name, table)}")
+    return table[name]

@@ -1,0 +1,3 @@
+from protodiff_jax.methods.base import Method
+
+METHODS: tuple[Method, ...] = ()
