@@ -20,6 +20,7 @@ class Split:
       read: decodes one example to an upright RGB image. None where examples are vectors.
       vectors: the examples themselves, where they are vectors (features, gene expression).
       groups: each class's group (an Omniglot character's alphabet), where classes have groups.
+      digests: a digest of each example's stored bytes, equal for exact copies.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Split:
     read: Callable[[int], Image.Image] | None = None
     vectors: np.ndarray | None = None
     groups: np.ndarray | None = None
+    digests: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)

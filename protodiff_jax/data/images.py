@@ -1,0 +1,101 @@
+"""Decoding images as people have them."""
+
+import os
+import re
+import warnings
+from typing import IO
+
+import numpy as np
+import pillow_heif
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from protodiff_jax.data.downloads import HEAD_BYTES, diagnose
+from protodiff_jax.errors import UserError
+
+MAX_PIXELS = 120_000_000
+
+# Pillow knows more formats, some of which (EPS) run other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
+_SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0{4}"
+    rb"|....ftyp(hei[cxms]|hev[cx]|m[is]f1|avi[fs])|\0\0\0\x0cjP  |P[56]\n",
+    re.DOTALL,
+)
+
+pillow_heif.register_heif_opener()
+Image.init()
+# Pillow warns from a size that is below our limit.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def looks_like_image(head: bytes) -> bool:
+    """Whether a file that starts with these bytes is in a format that `read_image` decodes."""
+    return _SIGNATURE.match(head) is not None
+
+
+def read_image(source: str | os.PathLike[str] | IO[bytes], name: str | None = None) -> Image.Image:
+    """Decodes a file, whatever its extension, to an upright 8-bit RGB image.
+
+    Transparency is laid over white, and an animation gives its first frame.
+
+    Args:
+      source: a path, or a seekable binary file.
+      name: what messages call it, if not its own name.
+
+    Raises:
+      UserError: it cannot be read, or has more than `MAX_PIXELS` pixels.
+    """
+    if not isinstance(source, str | os.PathLike):
+        return _decode(source, name or str(getattr(source, "name", "The image")))
+    name = name or os.fspath(source)
+    try:
+        with open(source, "rb") as file:
+            return _decode(file, name)
+    except OSError as error:
+        raise UserError(f"{name} cannot be opened: {error.strerror}.") from error
+
+
+def _decode(file: IO[bytes], name: str) -> Image.Image:
+    too_large = f"{name} has more than the limit of {MAX_PIXELS:,} pixels. Shrink it."
+    try:
+        image = Image.open(file, formats=[known for known in _FORMATS if known in Image.OPEN])
+        if image.width * image.height > MAX_PIXELS:
+            raise UserError(too_large)
+        image.load()
+        return to_rgb(image)
+    except (UserError, MemoryError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise UserError(too_large) from error
+    except Exception as error:  # Pillow's decoders raise many types on damaged input.
+        file.seek(0)
+        head = file.read(HEAD_BYTES)
+        if isinstance(error, UnidentifiedImageError) and not looks_like_image(head):
+            raise UserError(
+                f"{name} {diagnose(head) or 'is not an image. Replace or remove it.'}"
+            ) from error
+        raise UserError(f"{name} is truncated or damaged. Replace or remove it.") from error
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    """An upright 8-bit RGB copy of an image in any mode."""
+    try:
+        image = ImageOps.exif_transpose(image)
+    except Exception:  # Damaged metadata is no reason to refuse good pixels.
+        image = image.copy()
+    if image.mode.startswith(("I", "F")):
+        image = _to_eight_bits(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
+    values = np.nan_to_num(np.asarray(image, np.float32), posinf=0).clip(0)
+    if image.mode.startswith("I;16"):
+        white = 65535.0
+    else:  # 32-bit files do not state their range: take the first usual one that fits.
+        top = float(values.max())
+        white = next(limit for limit in (1.0, 255.0, 65535.0, top) if top <= limit)
+    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))

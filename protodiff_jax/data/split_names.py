@@ -1,0 +1,38 @@
+"""The names that people give to splits."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from protodiff_jax.errors import UserError
+
+SPLITS = ("train", "val", "test")
+SPELLINGS = {
+    **dict.fromkeys(("train", "training", "base"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing", "novel"), "test"),
+}
+
+
+def split_of(name: str, pattern: str = "{split}") -> str | None:
+    """The split that a name spells, where `{split}` stands in a regular expression, in any case.
+
+    >>> split_of("cache-Validation.pkl", r"cache-{split}[.]pkl")
+    'val'
+    """
+    expression = pattern.replace("{split}", f"(?P<split>{'|'.join(SPELLINGS)})")
+    match = re.fullmatch(expression, name, re.IGNORECASE | re.ASCII)
+    return SPELLINGS[match["split"].lower()] if match else None
+
+
+def by_split(paths: Iterable[Path], pattern: str) -> dict[str, Path]:
+    """The one path of each split, among those whose names match `pattern`."""
+    found: dict[str, Path] = {}
+    for path in paths:
+        if split := split_of(path.name, pattern):
+            if split in found:
+                raise UserError(
+                    f"{found[split]} and {path} both give the {split} split. Move one of them away."
+                )
+            found[split] = path
+    return {split: found[split] for split in SPLITS if split in found}
