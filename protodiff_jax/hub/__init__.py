@@ -1,0 +1,6 @@
+"""Pretrained encoders: download, convert, load, and cache their features."""
+
+from protodiff_jax.hub.embedder import Embedder
+from protodiff_jax.hub.pretrained import DEFAULT_ENCODER, load_pretrained
+
+__all__ = ["DEFAULT_ENCODER", "Embedder", "load_pretrained"]

@@ -1,0 +1,80 @@
+"""`protodiff embed`: the features of a data set, or of a folder of images."""
+
+import argparse
+import logging
+from pathlib import Path
+
+from protodiff_jax.cli import encoder_flags
+from protodiff_jax.errors import UserError, choose
+from protodiff_jax.files import atomic_path
+
+FORMAT = 1
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds this command's flags."""
+    encoder_flags.add_arguments(parser, required=True)
+    parser.add_argument(
+        "--data", required=True, metavar="PATH", help="a data set, a folder of images or one image"
+    )
+    parser.add_argument("--splits", metavar="DIR", help="train, val and test lists of classes")
+    parser.add_argument("--split", metavar="NAME", help="this split only (default: all)")
+    parser.add_argument(
+        "--out",
+        required=True,
+        type=Path,
+        metavar="FILE.npz",
+        help="gets the arrays features, labels, paths, splits and format",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Writes a row of features for each example. Images in no class get the empty label."""
+    import numpy as np
+
+    from protodiff_jax.data import open_dataset
+    from protodiff_jax.hub.features import embed_split, stream_files
+
+    features, labels, paths, split_names = [], [], [], []
+    with atomic_path(arguments.out) as scratch:
+        if loose := _loose_images(Path(arguments.data).expanduser()):
+            embedder = encoder_flags.load_embedder(arguments)
+            for files, rows in stream_files(embedder, loose, logger.warning):
+                features.append(rows)
+                paths += map(str, files)
+            if not paths:
+                raise UserError(f"No image in {arguments.data} could be read.")
+            labels = split_names = [""] * len(paths)
+        else:
+            splits = open_dataset(arguments.data, arguments.splits).splits
+            if arguments.split:
+                splits = {arguments.split: choose(splits, arguments.split, "split")}
+            embedder = encoder_flags.load_embedder(arguments)
+            for name, split in splits.items():
+                features.append(embed_split(embedder, split))
+                labels += [split.classes[label] for label in split.labels]
+                paths += split.paths
+                split_names += [name] * len(split.paths)
+        with scratch.open("wb") as file:
+            np.savez(
+                file,
+                features=np.concatenate(features),
+                labels=np.array(labels, str),
+                paths=np.array(paths, str),
+                splits=np.array(split_names, str),
+                format=FORMAT,
+            )
+    logger.info("Wrote the features of %d examples to %s", len(paths), arguments.out)
+
+
+def _loose_images(path: Path) -> list[Path]:
+    """The images of one file or a flat folder; none if `path` has the shape of a data set."""
+    from protodiff_jax.data import folders
+    from protodiff_jax.data.images import looks_like_image
+
+    if path.is_file():
+        with path.open("rb") as file:
+            return [path] if looks_like_image(file.read(16)) else []
+    return folders.list_images(path) if path.is_dir() and not folders.subfolders(path) else []

@@ -1,0 +1,84 @@
+"""The ImageNet-style ResNet (He et al., 2016), with the stride on the 3×3 convolution."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+class ResNet(nn.Module):
+    """A 7×7 stem and stages of residual blocks, averaged over the image. The default is ResNet-10.
+
+    Each stage's average is sown in the `intermediates` collection as `layers`. In training,
+    `batch_stats` holds the last batch's statistics: the caller does the averaging.
+
+    Attributes:
+      depths: blocks in each stage; (2, 2, 2, 2) is ResNet-18.
+      widths: channels out of each stage.
+      bottleneck: three convolutions a block, the inner ones a quarter as wide, as in ResNet-50.
+      stem_width: channels out of the stem.
+      dtype: of the computation. Parameters and features are float32.
+      axis_name: the mapped axis over which batch statistics are shared.
+    """
+
+    depths: Sequence[int] = (1, 1, 1, 1)
+    widths: Sequence[int] = (64, 128, 256, 512)
+    bottleneck: bool = False
+    stem_width: int = 64
+    dtype: Any = jnp.float32
+    axis_name: str | None = None
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "image height width channel"], train: bool = False
+    ) -> Float[Array, "image dim"]:
+        def layer(x: Array, name: str, width: int, kernel: int, stride: int = 1) -> Array:
+            x = nn.Conv(
+                width,
+                (kernel, kernel),
+                stride,
+                padding=kernel // 2,
+                use_bias=False,
+                kernel_init=nn.initializers.variance_scaling(2.0, "fan_out", "normal"),
+                dtype=self.dtype,
+                name=f"{name}_conv",
+            )(x)
+            return nn.BatchNorm(
+                not train,
+                momentum=0.0,
+                dtype=self.dtype,
+                axis_name=self.axis_name,
+                name=f"{name}_norm",
+            )(x)
+
+        x = _max_pool(nn.relu(layer(x, "stem", self.stem_width, 7, 2)))
+        for stage, (depth, width) in enumerate(zip(self.depths, self.widths, strict=True)):
+            for block in range(depth):
+                name = f"stage{stage}_block{block}"
+                stride = 2 if stage and not block else 1
+                if self.bottleneck:
+                    y = nn.relu(layer(x, f"{name}_0", width // 4, 1))
+                    y = nn.relu(layer(y, f"{name}_1", width // 4, 3, stride))
+                    y = layer(y, f"{name}_2", width, 1)
+                else:
+                    y = nn.relu(layer(x, f"{name}_0", width, 3, stride))
+                    y = layer(y, f"{name}_1", width, 3)
+                if stride > 1 or x.shape[-1] != width:
+                    x = layer(x, f"{name}_shortcut", width, 1, stride)
+                x = nn.relu(x + y)
+            features = x.mean((1, 2), dtype=jnp.float32)
+            self.sow("intermediates", "layers", features)
+        return features
+
+
+resnet10 = ResNet
+resnet50 = functools.partial(
+    ResNet, depths=(3, 4, 6, 3), widths=(256, 512, 1024, 2048), bottleneck=True
+)
+
+
+def _max_pool(x: Array) -> Array:
+    return nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))

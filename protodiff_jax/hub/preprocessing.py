@@ -1,0 +1,84 @@
+"""Each model's own resizing, cropping and normalisation, read from its settings."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocessing:
+    """How an image becomes a model's input.
+
+    Attributes:
+      size: the side of the square input.
+      shortest: the shorter side is resized to this before the centre is cut out. None stretches
+        the whole image to the square.
+      resample: Pillow's number for the filter.
+      mean: of each channel, on a scale of 0 to 1.
+      std: likewise.
+      rounds_crop: an odd margin is halved to the nearest even number (timm), and not downwards.
+    """
+
+    size: int
+    shortest: int | None
+    resample: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    rounds_crop: bool = False
+
+    def at(self, size: int) -> "Preprocessing":
+        """The same framing at another size."""
+        shortest = self.shortest and self.shortest * size // self.size
+        return dataclasses.replace(self, size=size, shortest=shortest)
+
+    def prepare(self, image: Image.Image) -> np.ndarray:
+        """From an RGB image to uint8 pixels of shape `[size, size, 3]`."""
+        box = None
+        if self.shortest is not None:
+            # Only the part that survives the crop is resized, so a long thin image stays cheap.
+            left, right = self._span(image.width, min(image.size), self.shortest)
+            top, bottom = self._span(image.height, min(image.size), self.shortest)
+            box = (left, top, right, bottom)
+        return np.asarray(image.resize((self.size, self.size), self.resample, box))
+
+    def _span(self, side: int, shorter_side: int, shortest: int) -> tuple[float, float]:
+        resized = max(shortest * side // shorter_side, self.size)
+        margin = (resized - self.size) / 2
+        start = round(margin) if self.rounds_crop else int(margin)
+        return start * side / resized, (start + self.size) * side / resized
+
+
+def from_timm(settings: dict[str, Any]) -> Preprocessing:
+    """From the `pretrained_cfg` of a timm model's config.json."""
+    size = settings["input_size"][-1]
+    return Preprocessing(
+        size,
+        int(size / settings["crop_pct"]),
+        int(Image.Resampling[settings["interpolation"].upper()]),
+        tuple(settings["mean"]),
+        tuple(settings["std"]),
+        rounds_crop=True,
+    )
+
+
+def from_transformers(settings: dict[str, Any]) -> Preprocessing:
+    """From a preprocessor_config.json."""
+    size, shortest = _side(settings["size"]), None
+    if settings.get("do_center_crop"):
+        size, shortest = _side(settings["crop_size"]), size
+    elif settings.get("crop_pct") and size < 384:
+        shortest = int(size / settings["crop_pct"])
+    normalised = settings.get("do_normalize", True)
+    return Preprocessing(
+        size,
+        shortest,
+        settings.get("resample", int(Image.Resampling.BILINEAR)),
+        tuple(settings["image_mean"]) if normalised else (0.0,) * 3,
+        tuple(settings["image_std"]) if normalised else (1.0,) * 3,
+    )
+
+
+def _side(size: int | dict[str, int]) -> int:
+    return size if isinstance(size, int) else size.get("shortest_edge") or size["height"]

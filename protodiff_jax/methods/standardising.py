@@ -1,0 +1,34 @@
+"""Puts any encoder's features on one scale, so that one set of constants serves them all."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from protodiff_jax.episodes import Task
+from protodiff_jax.methods.base import Fitted
+
+
+def class_counts(task: Task) -> Float[Array, " way"]:
+    """The number of support examples in each class."""
+    return jax.ops.segment_sum(task.support_mask.astype(jnp.float32), task.support_labels, task.way)
+
+
+def standardise(task: Task, centre: bool = True) -> tuple[Float[Array, "support dim"], Fitted]:
+    """The support with mean 0 and mean squared length 1, and what `standardised` needs to repeat it.
+
+    Padding becomes zero. Without `centre` the origin stays where it is.
+    """
+    mask, count = task.support_mask[:, None], jnp.maximum(task.support_mask.sum(), 1)
+    support = jnp.where(mask, task.support, 0).astype(jnp.float32)
+    origin = (support / count).sum(0) * centre
+    support = jnp.where(mask, support - origin, 0)
+    # Dividing by the largest entry first keeps the squares within float32's range.
+    largest = jnp.abs(support).max()
+    scale = largest * jnp.sqrt(jnp.square(support / largest).sum() / count)
+    scale = jnp.where(largest > 0, scale, 1.0)
+    return support / scale, {"origin": origin, "scale": scale}
+
+
+def standardised(fitted: Fitted, queries: Float[Array, "query dim"]) -> Float[Array, "query dim"]:
+    """Queries, moved and scaled as the support was."""
+    return (queries - fitted["origin"]) / fitted["scale"]
