@@ -76,3 +76,31 @@ def cross_entropy(logits: Float[Array, "query way"], labels: Int[Array, " query"
 def accuracy(logits: Float[Array, "query way"], labels: Int[Array, " query"]) -> Array:
     """The percentage of queries whose largest logit is their label's."""
     return 100 * (logits.argmax(-1) == labels).mean()
+
+
+def by_class(
+    vectors: Float[Array, "example dim"],
+    labels: Int[Array, " example"],
+    mask: Bool[Array, " example"],
+    way: int,
+    slots: int,
+) -> Prototypes:
+    """Deals the unmasked vectors into the slots of their classes."""
+    labels = jnp.where(mask, labels, way)
+    order = jnp.argsort(labels)
+    ordered = labels[order]
+    place = (ordered, jnp.arange(len(labels)) - jnp.searchsorted(ordered, ordered))
+    empty = jnp.zeros((way, slots, vectors.shape[-1]), vectors.dtype)
+    return Prototypes(
+        empty.at[place].set(vectors[order], mode="drop"),
+        jnp.zeros((way, slots), bool).at[place].set(True, mode="drop"),
+    )
+
+
+def slot_distances(
+    queries: Float[Array, "query dim"], prototypes: Prototypes
+) -> Float[Array, "query way slot"]:
+    """Squared distances to every slot; vast for a masked one."""
+    flat = prototypes.vectors.reshape(-1, queries.shape[-1])
+    distances = squared_distances(queries, flat).reshape(len(queries), *prototypes.mask.shape)
+    return jnp.where(prototypes.mask, distances, -IMPOSSIBLE)

@@ -1,0 +1,1 @@
+"""From episodes to per-episode scores, and from scores to paired statistics."""

@@ -1,0 +1,70 @@
+"""The blocks of Conv-4 and ResNet-12. Each halves the image's sides."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jaxtyping import Array
+
+from protodiff_jax.encoders.convolution import Images, convolve, max_pool
+
+_KERNEL_INIT = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
+
+
+def batch_norm(inputs: Array, train: bool, axis_name: str | None) -> Array:
+    """Batch norm that stores the very statistics it used; the training step averages them."""
+    return nn.BatchNorm(not train, momentum=0.0, axis_name=axis_name, dtype=inputs.dtype)(inputs)
+
+
+class Block(nn.Module):
+    """What the blocks share. Batch statistics are pooled over the mapped axis `axis_name`."""
+
+    width: int
+    relu: bool
+    axis_name: str | None
+    lowering: str
+
+    def kernel(self, name: str, images: Images) -> Array:
+        """A new 3×3 kernel from the images' channels to `width`."""
+        return self.param(name, _KERNEL_INIT, (3, 3, images.shape[-1], self.width))
+
+
+class ConvBlock(Block):
+    """Convolution, batch norm, ReLU and max pool.
+
+    With the sign of batch norm's scale moved into the kernel, the norm and the ReLU are increasing
+    and commute with the maximum. So the pool runs first, and they touch a quarter of the values.
+    """
+
+    @nn.compact
+    def __call__(self, images: Images, train: bool) -> Images:
+        scale = self.param("scale", nn.initializers.ones, (self.width,))
+        bias = self.param("bias", nn.initializers.zeros, (self.width,))
+        mean = self.variable("batch_stats", "mean", jnp.zeros, self.width)
+        variance = self.variable("batch_stats", "var", jnp.ones, self.width)
+        sign = jnp.where(scale < 0, -1.0, 1.0)
+        maps = convolve(images, self.kernel("kernel", images) * sign, self.lowering)
+        if train:
+            values = maps.reshape(-1, self.width).astype(jnp.float32)
+            moments: Any = (values.mean(0), jnp.square(values).mean(0))
+            first, second = jax.lax.pmean(moments, self.axis_name) if self.axis_name else moments
+            mean.value, variance.value = sign * first, jnp.maximum(second - first**2, 0)
+        gain = sign * scale * jax.lax.rsqrt(variance.value + 1e-5)
+        outputs = ((max_pool(maps) - sign * mean.value) * gain + bias).astype(images.dtype)
+        return nn.relu(outputs) if self.relu else outputs
+
+
+class ResidualBlock(Block):
+    """Three convolutions with batch norm and leaky ReLU, a 1×1 shortcut, and a max pool."""
+
+    @nn.compact
+    def __call__(self, images: Images, train: bool) -> Images:
+        maps = images
+        for layer in range(3):
+            maps = nn.leaky_relu(maps, 0.1) if layer else maps
+            maps = convolve(maps, self.kernel(f"kernel_{layer}", maps), self.lowering)
+            maps = batch_norm(maps, train, self.axis_name)
+        shortcut = nn.Dense(self.width, False, images.dtype, kernel_init=_KERNEL_INIT)(images)
+        outputs = max_pool(maps + batch_norm(shortcut, train, self.axis_name))
+        return nn.leaky_relu(outputs, 0.1) if self.relu else outputs

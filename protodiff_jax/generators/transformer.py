@@ -1,0 +1,70 @@
+"""The denoiser's network: GPT-2's blocks, with no causal mask."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from einops import rearrange
+from flax import linen as nn
+from jaxtyping import Array, Float
+
+
+def frequency_encoding(times: Array, width: int) -> Float[Array, "... width"]:
+    """Sines and cosines of t at geometrically spaced frequencies."""
+    angles = times[..., None] * 1e4 ** -jnp.linspace(0, 1, width // 2)
+    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
+
+
+class Transformer(nn.Module):
+    """Reads a few vectors as tokens, each with a position embedding, and decodes the first.
+
+    The decoder starts at zero. With `gates` it also emits a weight for each input vector and adds
+    their weighted sum: a path that knows no coordinates, so it carries over to unseen classes.
+    Without `decode`, that path is the only one.
+    """
+
+    layers: int
+    width: int
+    heads: int
+    mlp_width: int
+    dropout: float
+    gates: bool
+    decode: bool
+    dtype: Any
+
+    @nn.compact
+    def __call__(
+        self, vectors: Float[Array, "row token dim"], times: Array | None, train: bool
+    ) -> Float[Array, "row dim"]:
+        _, count, dim = vectors.shape
+        embed = nn.DenseGeneral  # One map a token: the signal and the condition differ in kind.
+        tokens = [embed(self.width, name=f"embed_{n}")(vectors[:, n]) for n in range(count)]
+        if times is not None:
+            tokens.append(embed(self.width, name="time")(frequency_encoding(times, self.width)))
+        positions = self.param("positions", nn.initializers.normal(0.02), (len(tokens), self.width))
+        drop = nn.Dropout(self.dropout, deterministic=not train)
+        hidden = drop(jnp.stack(tokens, axis=1) + positions)
+        for _ in range(self.layers):
+            hidden += drop(self._attend(nn.LayerNorm()(hidden)))
+            inner = nn.gelu(self._dense(self.mlp_width, nn.LayerNorm()(hidden)))
+            hidden += drop(self._dense(self.width, inner))
+        first = nn.LayerNorm()(hidden[:, 0])
+        zeros = nn.initializers.zeros
+        output = jnp.zeros_like(vectors[:, 0])
+        if self.decode:
+            output += nn.Dense(dim, kernel_init=zeros, name="decoder")(first)
+        if self.gates:
+            weights = nn.Dense(count, kernel_init=zeros, name="gates")(first)
+            output += (weights[..., None] * vectors).sum(1)
+        return output
+
+    def _dense(self, width: int, inputs: Array) -> Array:
+        layer = nn.Dense(width, dtype=self.dtype, kernel_init=nn.initializers.normal(0.02))
+        return layer(inputs.reshape(-1, inputs.shape[-1])).reshape(*inputs.shape[:-1], width)
+
+    def _attend(self, hidden: Float[Array, "row token width"]) -> Array:
+        projected = self._dense(3 * self.width, hidden)
+        queries, keys, values = rearrange(projected, "r t (n h d) -> n r t h d", n=3, h=self.heads)
+        # With so few tokens, broadcasting beats a batch of tiny matrix products.
+        scores = (queries[:, :, None] * keys[:, None]).sum(-1) * keys.shape[-1] ** -0.5
+        mixed = (nn.softmax(scores, axis=2)[..., None] * values[:, None]).sum(2)
+        return self._dense(self.width, mixed.reshape(hidden.shape))
