@@ -1,11 +1,138 @@
 """Lists of the classes in each split: what `--splits` points at."""
 
+import csv
+import json
+import re
+import unicodedata
+from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
-from protodiff_jax.data.split_names import by_split
+from protodiff_jax.data.arrays import as_text
+from protodiff_jax.data.downloads import reading
+from protodiff_jax.data.examples import HELD_OUT, Parts
+from protodiff_jax.data.folders import files_at
+from protodiff_jax.data.split_names import SPELLINGS, by_split, split_of
+from protodiff_jax.data.tables import DELIMITERS, LABEL_HEADERS, plain, read_table, read_text
+from protodiff_jax.errors import UserError
+
+_LIST = r"(.*[-_.])?{split}([-_]classes)?\.(txt|csv|tsv)"
 
 
-def read_class_lists(path: Path) -> dict[str, list[str]]:
-    """The class names of each split."""
-    files = by_split(path.iterdir(), r"(.*[-_])?{split}\.txt")
-    return {split: file.read_text("utf-8-sig").splitlines() for split, file in files.items()}
+class ClassLists(NamedTuple):
+    """The class names of each split.
+
+    Attributes:
+      source: the value of `--splits` that picks just these lists.
+      classes: by split, each class's name and its group, if it has one.
+      novel: the lists are `base` and `novel`, whose test images are ImageNet's validation images.
+    """
+
+    source: Path
+    classes: dict[str, dict[str, str | None]]
+    novel: bool = False
+
+    def absent(self, present: Collection[str]) -> list[str]:
+        """The listed classes that are not among the `present` ones."""
+        known = {composed(name) for name in present}
+        return [name for names in self.classes.values() for name in names if name not in known]
+
+
+def composed(name: str) -> str:
+    """A name in one Unicode form: macOS stores the accents of file names apart from the letters."""
+    return unicodedata.normalize("NFC", name)
+
+
+def find_class_lists(path: Path) -> list[ClassLists]:
+    """Every set of lists at `path`: a folder, one list, or a prefix (`lists/tiered`)."""
+    sets: dict[Path, list[Path]] = {}
+    folder = path if path.is_dir() else path.parent
+    for file in files_at(folder) if folder.is_dir() else []:
+        if file.suffix.lower() == ".json":
+            sets[file] = [file]
+        elif split_of(file.name, _LIST):
+            prefix = re.sub(r"(?i)[-_.]?[a-z]+([-_]classes)?$", "", file.stem)
+            sets.setdefault(folder / prefix, []).append(file)
+    found = (
+        _read_json(source) if files == [source] else _read_set(source, files)
+        for source, files in sets.items()
+        if path in (folder, source, *files)
+    )
+    return [lists for lists in found if lists]
+
+
+def choose_class_lists(path: Path, present: Collection[str], name: str) -> ClassLists:
+    """The set of lists at `path` that fits data with these classes and this name."""
+    sets = find_class_lists(path)
+    if not sets:
+        fault = "has no class lists" if path.exists() else "does not exist"
+        raise UserError(
+            f"--splits={path} {fault}. Give a folder with train.txt, val.txt and test.txt, "
+            "each with one class a line."
+        )
+    fitting = [lists for lists in sets if not lists.absent(present)]
+    named = [each for each in fitting or sets if plain(name).startswith(plain(each.source.stem))]
+    if len(fitting) > 1 and len(named) != 1:
+        choices = " or ".join(f"--splits={lists.source}" for lists in fitting)
+        raise UserError(f"Several sets of lists in {path} fit the data. Give {choices}.")
+    return max(
+        named or fitting or sets,
+        key=lambda lists: sum(map(len, lists.classes.values())) - len(lists.absent(present)),
+    )
+
+
+def apply_class_lists(parts: Parts, lists: ClassLists) -> Parts:
+    """Splits the examples again, by class. Classes that no list names are left out."""
+    result: Parts = {}
+    for split, groups in lists.classes.items():
+        held_out = lists.novel and split == "test" and HELD_OUT in parts
+        result[split] = [
+            example._replace(group=groups[label] or example.group)
+            for source, part in parts.items()
+            if (source == HELD_OUT) == held_out
+            for example in part
+            if (label := composed(example.label)) in groups
+        ]
+    if absent := lists.absent({example.label for part in result.values() for example in part}):
+        sample = next(part[0].label for part in parts.values() if part)
+        raise UserError(
+            f"The lists at {lists.source} name classes that the data lacks: {len(absent)} in all, "
+            f"first {absent[0][:80]!r}. The data's classes have names like {sample!r}."
+        )
+    return result
+
+
+def _read_json(path: Path) -> ClassLists | None:
+    with reading(path, "JSON"):
+        record = json.loads(read_text(path))
+        listed = {
+            key.lower(): {composed(as_text(name)): None for name in names}
+            for key, names in (record.items() if isinstance(record, dict) else ())
+            if key.lower() in SPELLINGS and isinstance(names, list) and names
+        }
+    classes: dict[str, dict[str, str | None]] = {
+        SPELLINGS[key]: dict(names) for key, names in listed.items()
+    }
+    return ClassLists(path, classes, novel="novel" in listed) if classes else None
+
+
+def _read_set(source: Path, files: list[Path]) -> ClassLists | None:
+    filled = [file for file in files if file.stat().st_size]
+    classes = {split: _read_list(file) for split, file in by_split(filled, _LIST).items()}
+    classes = {split: names for split, names in classes.items() if names}
+    return ClassLists(source, classes) if classes else None
+
+
+def _read_list(path: Path) -> dict[str, str | None]:
+    """A class a line; rows of `class,group`; or the `label` column of a table."""
+    lines = [line.strip() for line in read_text(path).splitlines() if line.strip()]
+    if path.suffix.lower() == ".txt":
+        # Some Omniglot lists name each quarter turn of a character.
+        turn = re.compile(r"(?<=character\d\d)/rot\d{3}$")
+        return {composed(turn.sub("", line.replace("\\", "/")).rstrip("/")): None for line in lines}
+    if table := read_table(path, LABEL_HEADERS):
+        return {composed(table.values(row)[0]): None for row in table.rows}
+    with reading(path, "a CSV table"):
+        delimiter = max(DELIMITERS, key="".join(lines).count)
+        rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter)]
+    return {composed(name): next(iter(rest), None) for name, *rest in rows if name}

@@ -4,7 +4,7 @@ import hashlib
 import io
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -47,6 +47,8 @@ class Example(NamedTuple):
 # Examples by split name. Data that has no splits of its own is all under `UNSPLIT`.
 Parts = dict[str, list[Example]]
 UNSPLIT = "all"
+# Further images of those classes (ImageNet's `val`), which only class lists can call for.
+HELD_OUT = "held out"
 
 
 def make_split(name: str, examples: Sequence[Example]) -> Split:
@@ -85,14 +87,17 @@ def decode_example(example: Example) -> Image.Image:
 def _digests(examples: list[Example]) -> np.ndarray:
     """A digest of each example's content, remembered until one of the files is touched."""
     try:
-        key, settled = _files_key(examples)
-        memo = cache_dir("digests") / f"v1-{key}"
+        key, settled = files_key(dict.fromkeys(example.file for example in examples))
+        names = hashlib.sha256(key.encode())
+        for example in examples:
+            names.update(f"{example.label}\0{example.name}\0".encode(errors="replace"))
+        memo = cache_dir("digests") / f"v1-{names.hexdigest()[:32]}"
         if memo.exists() and memo.stat().st_size == len(examples) * _DIGEST_BYTES:
             return np.fromfile(memo, f"V{_DIGEST_BYTES}")
         chunks = [examples[start : start + _CHUNK] for start in range(0, len(examples), _CHUNK)]
         with ThreadPoolExecutor(worker_count()) as pool:
             digested = pool.map(lambda chunk: b"".join(map(_digest, chunk)), chunks)
-            joined = b"".join(tqdm(digested, "Reading the data", len(chunks), delay=3))
+            joined = b"".join(tqdm(digested, "Reading", len(chunks), delay=3, mininterval=1))
     except OSError as error:
         raise UserError(f"{error.filename} cannot be opened: {error.strerror}.") from error
     if settled:
@@ -101,15 +106,14 @@ def _digests(examples: list[Example]) -> np.ndarray:
     return np.frombuffer(joined, f"V{_DIGEST_BYTES}")
 
 
-def _files_key(examples: list[Example]) -> tuple[str, bool]:
+def files_key(files: Iterable[str]) -> tuple[str, bool]:
+    """A key that changes when any of the files is touched, and whether none just was."""
     key, newest = hashlib.sha256(), 0.0
-    for file in dict.fromkeys(example.file for example in examples):
+    for file in files:
         status = os.stat(file)
         newest = max(newest, status.st_ctime)
         stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         key.update(b"%d %d %d %d\0" % stamp)
-    for example in examples:
-        key.update(os.fsencode(example.name) + b"\0")
     return key.hexdigest()[:32], time.time() - newest > _SETTLED_SECONDS
 
 

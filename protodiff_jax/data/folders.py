@@ -100,3 +100,11 @@ def list_classes(folder: str | os.PathLike[str]) -> dict[str, list[Path]]:
         raise UserError(f"{folder} {fault}. Give a folder that holds one folder for each class.")
     names = order_classes(child.name for child in subfolders(folder))
     return {name: list_images(folder / name) for name in names}
+
+
+def files_at(path: Path) -> list[Path]:
+    """A file itself, or the files directly in a folder that are not named as images."""
+    if not path.is_dir():
+        return [path]
+    named = (entry for entry in entries(path) if not entry.name.lower().endswith(IMAGE_SUFFIXES))
+    return [Path(entry) for entry in named if os.path.isfile(entry)]

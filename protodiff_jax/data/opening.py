@@ -1,41 +1,124 @@
 """Opening a data set, whatever its layout."""
 
+import os
 from pathlib import Path
 
+from protodiff_jax.data.archives import is_archive, unpack
 from protodiff_jax.data.catalogue import missing_message, name_from_path
-from protodiff_jax.data.class_lists import read_class_lists
+from protodiff_jax.data.class_lists import apply_class_lists, choose_class_lists
 from protodiff_jax.data.dataset import Dataset
-from protodiff_jax.data.examples import UNSPLIT, Parts, make_split
-from protodiff_jax.data.folders import subfolders
-from protodiff_jax.data.layouts import LAYOUTS
+from protodiff_jax.data.downloads import check_download
+from protodiff_jax.data.examples import HELD_OUT, Parts, make_split
+from protodiff_jax.data.folders import files_at, subfolders, walk_images
+from protodiff_jax.data.glyphs import read_glyphs
+from protodiff_jax.data.layouts import LAYOUTS, tfds
+from protodiff_jax.data.split_names import SPLITS
+from protodiff_jax.data.split_rules import SPLIT_RULES
 from protodiff_jax.errors import UserError
 
+_MOST_WRAPPERS = 6
 
-def open_dataset(path: str, splits: str | None = None, *, name: str | None = None) -> Dataset:
-    """Finds the layout of the data at `path` and lists its examples. No image is decoded."""
-    root = Path(path).expanduser()
-    name = name or name_from_path(root)
-    if not root.exists():
-        raise UserError(missing_message(root, name))
-    layout, parts = _recognise(root)
+
+def open_dataset(
+    path: str | os.PathLike[str],
+    splits: str | os.PathLike[str] | None = None,
+    *,
+    name: str | None = None,
+) -> Dataset:
+    """Recognises the layout of a data set and lists its examples. No image is decoded yet.
+
+    Args:
+      path: a folder, a file, `tfds:NAME`, or the built-in `glyphs` or `glyphs:small`.
+      splits: class lists that replace the data's own splits.
+      name: the data set that this should be. It picks the advice when the data is missing, and
+        the rule of a few-task setting. By default it comes from `path`.
+
+    >>> len(open_dataset("glyphs:small").splits["train"].classes)
+    24
+    """
+    path = os.fspath(path)
+    if path.partition(":")[0] == "glyphs":
+        name, layout, parts = "glyphs", "built-in glyphs", read_glyphs(path)
+    else:
+        if path.startswith("tfds:"):
+            root = tfds.locate(path.removeprefix("tfds:"))
+            name = name or name_from_path(Path(path.split(":")[1].split("/")[0]))
+        else:
+            root = Path(os.path.expanduser(path))
+            name = name or name_from_path(root)
+        if not path or not os.path.exists(root):
+            raise UserError(missing_message(root, name))
+        layout, parts = _recognise(root) or _refuse(root, name)
     if splits:
-        pool = [example for part in parts.values() for example in part]
-        lists = {split: set(names) for split, names in read_class_lists(Path(splits)).items()}
-        parts = {split: [e for e in pool if e.label in names] for split, names in lists.items()}
-    if UNSPLIT in parts:
-        parts = {"test": parts[UNSPLIT]}
+        present = {example.label for part in parts.values() for example in part}
+        lists = choose_class_lists(Path(os.path.expanduser(splits)), present, name)
+        parts = apply_class_lists(parts, lists)
+    elif HELD_OUT in parts:
+        raise UserError(
+            f"{path} has ImageNet's layout, with the same classes in train and val. Few-shot splits "
+            "share no class: give the class lists of tieredImageNet or ImageNet-800 with --splits."
+        )
+    # Lists cut down to the setting's own classes are left alone by every rule.
+    parts = SPLIT_RULES.get(name, dict)(parts)
+    parts = {split: part for split, part in parts.items() if part}
+    if not parts:
+        raise UserError(f"{path} was read as {layout}, and none of its examples can be used.")
+    if len(parts) == 1 and not splits:
+        (only,) = parts.values()
+        parts = {"test": only}
+    _check_disjoint(parts, splits or path)
+    ordered = {split: make_split(split, parts[split]) for split in SPLITS if split in parts}
+    return Dataset(name, layout, ordered)
+
+
+def _recognise(path: Path, depth: int = 0) -> tuple[str, Parts] | None:
+    """Tries every layout on `path`, and then inside a wrapping folder or archive."""
+    if not (path.is_dir() or path.is_file()) or depth > _MOST_WRAPPERS:
+        return None
+    for layout, read in LAYOUTS.items():
+        if (parts := read(path)) is not None:
+            return layout, parts
+    inner = subfolders(path) if path.is_dir() else []
+    if len(inner) == 1 and (found := _recognise(inner[0], depth + 1)):
+        return found
+    archives = [file for file in files_at(path) if is_archive(file)]
+    return _recognise_packed(path, archives) if 1 <= len(archives) <= len(SPLITS) else None
+
+
+def _recognise_packed(path: Path, archives: list[Path]) -> tuple[str, Parts] | None:
+    """Reads unpacked archives. Examples and messages name `path`, and not the cache."""
+    folder = unpack(archives)
+    try:
+        found = _recognise(folder)
+    except UserError as error:
+        raise UserError(str(error).replace(str(folder), str(path))) from error
+    if found is None:
+        return None
+    layout, parts = found
+    return f"{layout}, in an archive", {
+        split: [each._replace(name=each.name.replace(str(folder), str(path), 1)) for each in part]
+        for split, part in parts.items()
+    }
+
+
+def _refuse(path: Path, name: str) -> tuple[str, Parts]:
+    if path.is_file():
+        check_download(path)
+    elif path.is_dir() and not files_at(path) and not next(walk_images(path), None):
+        raise UserError(missing_message(path, name))
+    raise UserError(
+        f"{path} is in no layout that protodiff knows. Give one folder of images for each class, "
+        "an archive of those, a path,label table or .npz features; docs/data.md lists the others."
+    )
+
+
+def _check_disjoint(parts: Parts, source: object) -> None:
     owner: dict[str, str] = {}
     for split, part in parts.items():
-        for label in {example.label for example in part}:
+        for label in dict.fromkeys(example.label for example in part):
             if owner.setdefault(label, split) != split:
-                raise UserError(f"The class {label!r} is in both {owner[label]} and {split}.")
-    return Dataset(name, layout, {split: make_split(split, part) for split, part in parts.items()})
-
-
-def _recognise(path: Path) -> tuple[str, Parts]:
-    for layout, read in LAYOUTS.items():
-        if parts := read(path):
-            return layout, parts
-    if path.is_dir() and len(inner := subfolders(path)) == 1:
-        return _recognise(inner[0])
-    raise UserError(f"{path} is in no known layout.")
+                raise UserError(
+                    f"The class {label!r} is in two splits of {source}, {owner[label]} and {split}. "
+                    "Test classes must be unseen: keep each class in one split, or split the "
+                    "classes again with --splits."
+                )

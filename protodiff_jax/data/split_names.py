@@ -36,3 +36,11 @@ def by_split(paths: Iterable[Path], pattern: str) -> dict[str, Path]:
                 )
             found[split] = path
     return {split: found[split] for split in SPLITS if split in found}
+
+
+def named_split(name: str, path: object) -> str:
+    """The split that a cell of the file at `path` spells."""
+    split = SPELLINGS.get(name.lower())
+    if split is None:
+        raise UserError(f"{path} names the split {name[:40]!r}. Use train, val or test.")
+    return split

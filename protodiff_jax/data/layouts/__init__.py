@@ -8,9 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from protodiff_jax.data.examples import Parts
-from protodiff_jax.data.layouts import class_folders, omniglot, split_folders
+from protodiff_jax.data.layouts import class_folders, features, omniglot, split_folders
 
 LAYOUTS: dict[str, Callable[[Path], Parts | None]] = {
+    "features": features.read,
     "omniglot": omniglot.read,
     "split folders": split_folders.read,
     "class folders": class_folders.read,
