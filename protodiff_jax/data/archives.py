@@ -115,9 +115,10 @@ def _zip_members(path: Path) -> Iterator[Member]:
 
 def _tar_members(path: Path) -> Iterator[Member]:
     with tarfile.open(path) as archive:
+        seen: dict[str, tarfile.TarInfo] = {}
         for member in archive:
-            # A hard link is how tar stores a second copy of a file.
-            held = archive.getmember(member.linkname) if member.islnk() else member
+            # A hard link is how tar stores a second name for a file.
+            held = seen[member.name] = seen[member.linkname] if member.islnk() else member
             if member.isdir():
                 yield member.name, 0, None
             elif held.isfile():
@@ -125,6 +126,6 @@ def _tar_members(path: Path) -> Iterator[Member]:
             else:
                 yield member.name, 0, lambda: None
         # tarfile takes a cut between two members for the end. A true end is followed by zeros.
-        rest = archive.fileobj.read(1 << 16)
-        if not rest or any(rest):
+        archive.fileobj.seek(archive.offset)
+        if not archive.fileobj.read(1 << 16).startswith(bytes(tarfile.BLOCKSIZE)):
             raise tarfile.ReadError("no end-of-archive mark")

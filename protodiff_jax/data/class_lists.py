@@ -43,12 +43,12 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def find_class_lists(path: Path) -> list[ClassLists]:
+def find_class_lists(path: Path, with_json: bool = True) -> list[ClassLists]:
     """Every set of lists at `path`: a folder, one list, or a prefix (`lists/tiered`)."""
     sets: dict[Path, list[Path]] = {}
     folder = path if path.is_dir() else path.parent
     for file in files_at(folder) if folder.is_dir() else []:
-        if file.suffix.lower() == ".json":
+        if with_json and file.suffix.lower() == ".json":
             sets[file] = [file]
         elif split_of(file.name, _LIST):
             prefix = re.sub(r"(?i)[-_.]?[a-z]+([-_]classes)?$", "", file.stem)

@@ -1,5 +1,6 @@
 """Decoding images as people have them."""
 
+import contextlib
 import os
 import re
 import warnings
@@ -7,7 +8,7 @@ from typing import IO
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from protodiff_jax.data.downloads import HEAD_BYTES, diagnose
 from protodiff_jax.errors import UserError
@@ -61,7 +62,6 @@ def _decode(file: IO[bytes], name: str) -> Image.Image:
         image = Image.open(file, formats=[known for known in _FORMATS if known in Image.OPEN])
         if image.width * image.height > MAX_PIXELS:
             raise UserError(too_large)
-        image.load()
         return to_rgb(image)
     except (UserError, MemoryError):
         raise
@@ -78,11 +78,11 @@ def _decode(file: IO[bytes], name: str) -> Image.Image:
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """An upright 8-bit RGB copy of an image in any mode."""
-    try:
-        image = ImageOps.exif_transpose(image)
-    except Exception:  # Damaged metadata is no reason to refuse good pixels.
-        image = image.copy()
+    """An image in any mode as an upright 8-bit RGB one; itself if it is that already."""
+    image.load()
+    with contextlib.suppress(Exception):  # Damaged metadata is no reason to refuse good pixels.
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(image)
     if image.has_transparency_data:

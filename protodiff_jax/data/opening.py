@@ -79,6 +79,8 @@ def _recognise(path: Path, depth: int = 0) -> tuple[str, Parts] | None:
         if (parts := read(path)) is not None:
             return layout, parts
     inner = subfolders(path) if path.is_dir() else []
+    if len(inner) > 1:  # A wrapper can stand beside folders of documents.
+        inner = [folder for folder in inner if next(walk_images(folder), None)]
     if len(inner) == 1 and (found := _recognise(inner[0], depth + 1)):
         return found
     archives = [file for file in files_at(path) if is_archive(file)]

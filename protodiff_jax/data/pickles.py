@@ -31,7 +31,7 @@ class _Array(np.ndarray):
     def __setstate__(self, state: Any) -> None:
         shape, kind, fortran, values = state[-4:]
         expected = math.prod(map(int, shape)) * (1 if kind.dtype.hasobject else kind.dtype.itemsize)
-        if len(values) != expected:
+        if self.size or len(values) != expected:
             raise pickle.UnpicklingError("an array's shape does not fit its data")
         super().__setstate__((1, shape, kind.dtype, fortran, values))
 
@@ -42,8 +42,9 @@ def _latin1(text: str | bytes = "", encoding: str = "latin1") -> bytes:
     return text.encode("latin1") if isinstance(text, str) else text
 
 
-def _from_buffer(buffer: bytes, kind: _Dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:
-    return np.frombuffer(bytes(memoryview(buffer)), kind.dtype).reshape(shape, order=order)
+def _from_buffer(buffer: bytes, kind: _Dtype, shape: Any, order: Any, axes: Any = None) -> Any:
+    values = np.frombuffer(bytes(memoryview(buffer)), kind.dtype)
+    return values.reshape(shape).transpose(axes) if axes else values.reshape(shape, order=order)
 
 
 _ADMITTED: dict[str, Callable[..., object]] = {

@@ -11,13 +11,24 @@ logger = logging.getLogger(__name__)
 
 
 def read(path: Path) -> Parts | None:
-    """Every folder is a class. A lone folder of further folders is a wrapper, not a class."""
+    """Every folder is a class, if two or more of them hold images."""
     folders = subfolders(path) if path.is_dir() else []
-    if not any(next(walk_images(folder), None) for folder in folders):
-        return None
-    if len(folders) == 1 and subfolders(folders[0]):
+    if len(folders) < 2 or sum(map(_has_images, folders)) < 2:
         return None
     return {UNSPLIT: read_classes(path)}
+
+
+def read_one(path: Path) -> Parts | None:
+    """Just one folder holds images. If it has folders of its own it is a wrapper, not a class."""
+    folders = subfolders(path) if path.is_dir() else []
+    filled = [folder for folder in folders if _has_images(folder)]
+    if len(filled) != 1 or subfolders(filled[0]):
+        return None
+    return {UNSPLIT: read_classes(path)}
+
+
+def _has_images(folder: Path) -> bool:
+    return next(walk_images(folder), None) is not None
 
 
 def read_classes(path: Path) -> list[Example]:

@@ -1,0 +1,46 @@
+"""Random access to the images of a container that is best read from start to end."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from protodiff_jax.data.examples import UNSPLIT, Example, Parts, files_key
+from protodiff_jax.files import atomic_path, cache_dir, read_json, write_json
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+# A label, a file name (or "" if there is none) and an encoded image.
+Record = tuple[str, str, bytes]
+
+
+def spooled(sources: list[Path], records: Iterable[Record]) -> list[Example]:
+    """Examples that map a copy of the records in the cache. `records` is lazy, and is read once."""
+    stem = cache_dir("spooled") / f"v{FORMAT}-{files_key(map(str, sources))[0]}"
+    images, index = stem.with_suffix(".images"), stem.with_suffix(".json")
+    with FileLock(stem.with_suffix(".lock")):
+        if not (index.exists() and images.exists()):
+            logger.info("Copying the images of %s into %s.", sources[0], stem.parent)
+            with atomic_path(images) as scratch, scratch.open("wb") as file:
+                rows = [(label, name, file.write(image)) for label, name, image in records]
+            write_json(index, {"format": FORMAT, "rows": rows})
+    rows = read_json(index, FORMAT)["rows"]
+    mapped = np.memmap(images, mode="r").data if images.stat().st_size else memoryview(b"")
+    examples, start = [], 0
+    for row, (label, name, size) in enumerate(rows):
+        shown = name or f"{sources[0]}[{row}]"
+        examples.append(Example(label, shown, str(images), mapped[start : start + size]))
+        start += size
+    return examples
+
+
+def pool_if_shared(parts: Parts, path: Path) -> Parts:
+    """Merges splits that divide images and not classes, as those of ordinary classifiers do."""
+    classes = [{example.label for example in part} for part in parts.values()]
+    if len(classes) < 2 or not set.intersection(*classes):
+        return parts
+    logger.warning("The splits of %s share classes, so they are merged; --splits divides.", path)
+    return {UNSPLIT: [example for part in parts.values() for example in part]}
