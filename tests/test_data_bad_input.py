@@ -131,6 +131,11 @@ def test_tables_as_people_save_them(text, encoding, table):
     assert [os.path.basename(path) for path in split.paths] == ["a.png", "d.png", "b c.png"]
 
 
+def test_labels_that_look_the_same_are_one_class(table):
+    split = table("path,label\na.png,caf\u00e9 noir\nb c.png,cafe\u0301\u00a0noir")
+    assert split.classes == ("caf\u00e9 noir",)
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

@@ -77,7 +77,7 @@ def test_class_lists_in_every_form(form, tmp_path):
             "table": (f"{split}.csv", "filename,label\n" + "".join(f"x,{n}\n" for n in names * 2)),
             "json": ("split.json", json.dumps(CLASSES)),
         }[form]
-        put(lists / file, text)
+        put(lists / file, "A title\n\n" * file.endswith(".csv") + text)
         put(lists / f"other-{split}.txt", f"absent {split}")
     dataset = open_dataset(files.class_folders(tmp_path / "data"), lists)
     assert_is_the_data(dataset)
@@ -218,7 +218,7 @@ def test_dermnet_s_ranks_classes_by_size(tmp_path):
 
 def test_features_with_numbers_paths_and_splits(tmp_path):
     features = np.arange(8.0).reshape(4, 2)
-    np.savez(tmp_path / "a.npz", features=features, labels=[10, 9, 10, 9])
+    np.savez(tmp_path / "a.npz", features=features, labels=[10, 9, 10, 9], splits=[""] * 4)
     split = open_dataset(tmp_path / "a.npz").splits["test"]
     assert (split.classes, split.read) == (("9", "10"), None)
     assert split.vectors.tolist() == features[[1, 3, 0, 2]].tolist()

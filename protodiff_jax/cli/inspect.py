@@ -98,7 +98,7 @@ def _lines(summary: dict[str, Any]) -> list[str]:
         each = f"{fewest}" if fewest == most else f"{fewest} to {most}"
         lines += [
             "",
-            f"{name}: {split['classes']} classes{groups}, {split['examples']} {kind}, {each} a class",
+            f"{name}: {len(sizes)} classes{groups}, {split['examples']} {kind}, {each} a class",
             *_first([f"{size:8}  {label}" for label, size in sizes.items()]),
         ]
     copies = ["  " + " = ".join(copy["path"] for copy in found) for found in summary["duplicates"]]

@@ -22,7 +22,7 @@ SOURCES = {
     "cifar_fs": "Get CIFAR-FS from github.com/bertinetto/r2d2 or github.com/kjunelee/MetaOptNet.",
     "omniglot": "Get images_background.zip and images_evaluation.zip from "
     "github.com/brendenlake/omniglot, and unpack both into one folder.",
-    "crop_disease": "Get CropDisease (PlantVillage) from kaggle.com/datasets/saroz014/plant-disease.",
+    "crop_disease": "Get CropDisease from kaggle.com/datasets/saroz014/plant-disease.",
     "eurosat": "Get EuroSAT's RGB images from github.com/phelber/EuroSAT.",
     "isic": _ISIC,
     "isic_few_task": _ISIC,

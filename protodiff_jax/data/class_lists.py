@@ -1,9 +1,9 @@
 """Lists of the classes in each split: what `--splits` points at."""
 
 import csv
+import itertools
 import json
 import re
-import unicodedata
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +13,14 @@ from protodiff_jax.data.downloads import reading
 from protodiff_jax.data.examples import HELD_OUT, Parts
 from protodiff_jax.data.folders import files_at
 from protodiff_jax.data.split_names import SPELLINGS, by_split, split_of
-from protodiff_jax.data.tables import DELIMITERS, LABEL_HEADERS, plain, read_table, read_text
+from protodiff_jax.data.tables import (
+    DELIMITERS,
+    LABEL_HEADERS,
+    composed,
+    plain,
+    read_table,
+    read_text,
+)
 from protodiff_jax.errors import UserError
 
 _LIST = r"(.*[-_.])?{split}([-_]classes)?\.(txt|csv|tsv)"
@@ -36,11 +43,6 @@ class ClassLists(NamedTuple):
         """The listed classes that are not among the `present` ones."""
         known = {composed(name) for name in present}
         return [name for names in self.classes.values() for name in names if name not in known]
-
-
-def composed(name: str) -> str:
-    """A name in one Unicode form: macOS stores the accents of file names apart from the letters."""
-    return unicodedata.normalize("NFC", name)
 
 
 def find_class_lists(path: Path, with_json: bool = True) -> list[ClassLists]:
@@ -135,4 +137,6 @@ def _read_list(path: Path) -> dict[str, str | None]:
     with reading(path, "a CSV table"):
         delimiter = max(DELIMITERS, key="".join(lines).count)
         rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter)]
+    if any(len(row) > 1 and row[1] for row in rows[-1:]):  # Lines above with one cell are titles.
+        rows = list(itertools.dropwhile(lambda row: not any(row[1:]), rows))
     return {composed(name): next(iter(rest), None) for name, *rest in rows if name}

@@ -15,7 +15,7 @@ _HTML = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|!--|html|head|body|\?xml
 
 
 def diagnose(head: bytes) -> str | None:
-    """What is wrong with a file that starts so, as the rest of a sentence, if it is a known case."""
+    """The rest of a sentence about a file that starts so, if it is a known kind of failure."""
     if not head:
         return "is empty, as after a cut-off download or copy. Fetch it again, or remove it."
     if head.startswith(b"version https://git-lfs"):

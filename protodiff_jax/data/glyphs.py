@@ -54,7 +54,7 @@ def read_glyphs(variant: str) -> Parts:
 
 
 def draw_glyphs(count: int) -> tuple[np.ndarray, np.ndarray]:
-    """`count` unlike code points in a fixed random order, and their images `[count, 20, 32, 32]`."""
+    """Unlike code points in a fixed random order, and their images `[count, 20, 32, 32]`."""
     faces_of = _faces_by_character()
     # RandomState's streams, unlike Generator's, are the same in every version of NumPy.
     candidates = np.random.RandomState(0).permutation(sorted(faces_of))

@@ -55,8 +55,8 @@ def open_dataset(
         parts = apply_class_lists(parts, lists)
     elif HELD_OUT in parts:
         raise UserError(
-            f"{path} has ImageNet's layout, with the same classes in train and val. Few-shot splits "
-            "share no class: give the class lists of tieredImageNet or ImageNet-800 with --splits."
+            f"{path} has ImageNet's layout, with the same classes in train and val. "
+            "Give the class lists of tieredImageNet or ImageNet-800 with --splits."
         )
     # Lists cut down to the setting's own classes are left alone by every rule.
     parts = SPLIT_RULES.get(name, dict)(parts)
@@ -120,7 +120,7 @@ def _check_disjoint(parts: Parts, source: object) -> None:
         for label in dict.fromkeys(example.label for example in part):
             if owner.setdefault(label, split) != split:
                 raise UserError(
-                    f"The class {label!r} is in two splits of {source}, {owner[label]} and {split}. "
-                    "Test classes must be unseen: keep each class in one split, or split the "
-                    "classes again with --splits."
+                    f"The class {label!r} is in two splits of {source}, {owner[label]} and "
+                    f"{split}. Test classes must be unseen: keep each class in one split, or "
+                    "split the classes again with --splits."
                 )

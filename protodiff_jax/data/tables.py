@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import re
+import unicodedata
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
@@ -52,6 +53,11 @@ def plain(header: str) -> str:
     'imageindex'
     """
     return re.sub(r"[\W_]+", "", header.casefold())
+
+
+def composed(name: str) -> str:
+    """One spelling for names that look the same, however accents and spaces are encoded."""
+    return unicodedata.normalize("NFC", name).replace("\N{NO-BREAK SPACE}", " ").strip()
 
 
 def read_text(path: Path) -> str:

@@ -1,8 +1,8 @@
 """One reader for each layout.
 
 A reader takes a file or a folder. It returns None if that is not its layout, and otherwise the
-examples of each split. The first reader in `LAYOUTS` that answers is used, so the order matters: class
-folders, for one, win over a stray table or `.npz` beside them.
+examples of each split. The first reader in `LAYOUTS` that answers is used, so the order matters:
+class folders, for one, win over a stray table or `.npz` beside them.
 """
 
 from collections.abc import Callable

@@ -28,8 +28,9 @@ def read(path: Path) -> Parts | None:
     table = read_table(file, ["imageindex"], ["findinglabels"])
     if table is None:
         raise UserError(f"{file} needs a header with `Image Index` and `Finding Labels`.")
-    rows = ((row.line, *table.values(row)) for row in table.rows)
-    kept = [(line, name, label.title()) for line, name, label in rows if label.title() in FINDINGS]
+    rows = ((row.line, table.values(row)) for row in table.rows)
+    named = ((line, name, label.title()) for line, (name, label) in rows)
+    kept = [(line, name, label) for line, name, label in named if label in FINDINGS]
     images = {os.path.basename(image): image for image in walk_images(file.parent)}
     check_found(table, [(line, name) for line, name, _ in kept if name not in images], file.parent)
     labels = {name: label for _, name, label in kept}

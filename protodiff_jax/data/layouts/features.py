@@ -44,8 +44,9 @@ def _read_file(path: Path) -> Parts:
             if key in arrays
         }
     parts: Parts = {}
+    has_splits = any(columns.get("splits", []))
     for row, example in enumerate(stored_examples(path, columns["labels"], features)):
-        split = named_split(columns["splits"][row], path) if "splits" in columns else UNSPLIT
+        split = named_split(columns["splits"][row], path) if has_splits else UNSPLIT
         name = columns["paths"][row] if "paths" in columns else example.name
         parts.setdefault(split, []).append(example._replace(name=name))
     return parts

@@ -1,5 +1,6 @@
 """ISIC 2018: `ISIC2018_Task3_Training_Input/` and a table with one column for each class."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -7,8 +8,6 @@ from protodiff_jax.data.examples import UNSPLIT, Example, Parts
 from protodiff_jax.data.folders import files_at, subfolders, walk_images
 from protodiff_jax.data.tables import Row, Table, check_found, plain, read_table
 from protodiff_jax.errors import UserError
-
-_NUMBERS = {"0": 0, "0.0": 0, "0,0": 0, "1": 1, "1.0": 1, "1,0": 1}
 
 
 def read(path: Path) -> Parts | None:
@@ -34,9 +33,8 @@ def read(path: Path) -> Parts | None:
 
 def _label(table: Table, row: Row) -> str:
     classes = [header.upper() for header in table.headers if plain(header) not in ("image", "")]
-    marks = [_NUMBERS.get(row.cells.get(plain(name), "")) for name in classes]
-    if None in marks or marks.count(1) != 1:
-        raise UserError(
-            f"Line {row.line} of {table.path} needs 1 for one class and 0 for the rest."
-        )
-    return classes[marks.index(1)]
+    with contextlib.suppress(ValueError):
+        marks = [float(row.cells.get(plain(name), "").replace(",", ".")) for name in classes]
+        if set(marks) <= {0, 1} and sum(marks) == 1:
+            return classes[marks.index(1)]
+    raise UserError(f"Line {row.line} of {table.path} needs 1 for one class and 0 for the rest.")

@@ -13,6 +13,7 @@ from protodiff_jax.data.tables import (
     SUFFIXES,
     Table,
     check_found,
+    composed,
     read_table,
 )
 from protodiff_jax.errors import UserError
@@ -41,6 +42,7 @@ def table_examples(table: Table, folder: Path, split: str = UNSPLIT) -> Parts:
     for row in table.rows:
         name, label = table.values(row)
         file = find_image(table, folder, name, label)
+        label = composed(label)
         own = named_split(row.cells["split"], table.path) if "split" in row.cells else split
         if file is None:
             missing.append((row.line, name))

@@ -3,11 +3,12 @@
 import os
 from pathlib import Path
 
-from protodiff_jax.data.class_lists import ClassLists, apply_class_lists, composed, find_class_lists
+from protodiff_jax.data.class_lists import ClassLists, apply_class_lists, find_class_lists
 from protodiff_jax.data.examples import UNSPLIT, Parts
 from protodiff_jax.data.folders import subfolders
 from protodiff_jax.data.layouts import omniglot
 from protodiff_jax.data.layouts.class_folders import read_class
+from protodiff_jax.data.tables import composed
 from protodiff_jax.errors import UserError
 
 

@@ -29,7 +29,7 @@ def read(path: Path) -> Parts | None:
 
 
 def labelled(images_file: Path, split: str, images: Any) -> list[Example]:
-    """Images with the labels beside their file. Each split counts from 0, so names add the split."""
+    """Images with the labels beside their file. Labels restart at 0, so names add the split."""
     path = by_split(files_at(images_file.parent), r"{split}_labels\.pkl").get(split)
     if path is None:
         raise UserError(f"{images_file} needs {split}_labels.pkl beside it. Download that too.")
