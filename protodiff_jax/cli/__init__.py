@@ -5,9 +5,11 @@ JAX inside `run` only, which keeps `--help` quick.
 """
 
 import argparse
+import ctypes
 import importlib
 import logging
 import os
+import platform
 import sys
 from collections.abc import Sequence
 
@@ -57,6 +59,7 @@ def _run(words: list[str]) -> None:
         arguments, rest = parser.parse_known_args(words)
         arguments.overrides = rest
     _log_to_stderr()
+    _keep_freed_memory()
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir("compiled")))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     command.run(arguments)
@@ -67,3 +70,11 @@ def _log_to_stderr() -> None:
     logger.handlers = [logging.StreamHandler(sys.stderr)]
     logger.setLevel(logging.INFO)
     logger.propagate = False
+
+
+def _keep_freed_memory() -> None:
+    """Stops glibc from unmapping XLA's scratch memory after each step, and faulting it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+        for option, value in ((trim_threshold, 2**30), (mmap_threshold, 2**30), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)

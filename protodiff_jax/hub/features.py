@@ -53,12 +53,10 @@ def stream_files(
 
 
 def embed_split(embedder: Embedder, split: Split) -> np.ndarray:
-    """float32 features `[example, dim]` of a split of images."""
+    """float32 features `[example, dim]` of a split. Vectors go to the encoder as they are."""
     if split.read is None:
-        raise UserError(
-            f"The {split.name} split holds vectors, and {embedder.name} encodes images. "
-            "Give it a data set of images."
-        )
+        assert split.vectors is not None
+        return np.asarray(embedder.encode(split.vectors), np.float32)
     with contextlib.closing(Cache(embedder.fingerprint)) as cache:
         alias = f"split {split.name} {split.fingerprint}".encode()
         if listed := cache.get(alias):

@@ -1,10 +1,13 @@
 """Each model's own resizing, cropping and normalisation, read from its settings."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
 from PIL import Image
+
+_LONGEST_SHAPE = 15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,19 +38,19 @@ class Preprocessing:
 
     def prepare(self, image: Image.Image) -> np.ndarray:
         """From an RGB image to uint8 pixels of shape `[size, size, 3]`."""
-        box = None
-        if self.shortest is not None:
-            # Only the part that survives the crop is resized, so a long thin image stays cheap.
-            left, right = self._span(image.width, min(image.size), self.shortest)
-            top, bottom = self._span(image.height, min(image.size), self.shortest)
-            box = (left, top, right, bottom)
-        return np.asarray(image.resize((self.size, self.size), self.resample, box))
-
-    def _span(self, side: int, shorter_side: int, shortest: int) -> tuple[float, float]:
-        resized = max(shortest * side // shorter_side, self.size)
-        margin = (resized - self.size) / 2
-        start = round(margin) if self.rounds_crop else int(margin)
-        return start * side / resized, (start + self.size) * side / resized
+        if self.shortest is None:
+            return np.asarray(image.resize((self.size, self.size), self.resample))
+        shorter = min(image.size)
+        if max(image.size) > _LONGEST_SHAPE * shorter:
+            # Resizing a long strip whole could take gigabytes, and only its middle is used.
+            width, height = (min(side, _LONGEST_SHAPE * shorter) for side in image.size)
+            left, top = (image.width - width) // 2, (image.height - height) // 2
+            image = image.crop((left, top, left + width, top + height))
+        width, height = (self.shortest * side // shorter for side in image.size)
+        halve = round if self.rounds_crop else math.floor
+        left, top = (halve((side - self.size) / 2) for side in (width, height))
+        resized = image.resize((width, height), self.resample)
+        return np.asarray(resized.crop((left, top, left + self.size, top + self.size)))
 
 
 def from_timm(settings: dict[str, Any]) -> Preprocessing:

@@ -1,5 +1,8 @@
 """Pretrained encoders by name: `MODEL[@SIZE][:READOUT]`."""
 
+import contextlib
+import dataclasses
+import functools
 import hashlib
 import os
 import re
@@ -14,6 +17,7 @@ import numpy as np
 import safetensors.numpy
 from jaxtyping import Array, Float, UInt8
 
+from protodiff_jax.encoders.resnet import ResNet
 from protodiff_jax.errors import UserError, choose
 from protodiff_jax.hub import convert, download, preprocessing
 from protodiff_jax.hub.embedder import Embedder
@@ -45,7 +49,8 @@ def load_pretrained(name: str | os.PathLike[str], *, image_size: int | None = No
     size = image_size or size
     network = load_network(model, size)
     shown = Path(model).resolve().name if Path(model).is_dir() else model
-    recipe = (network.digest, network.inputs, readout or "pooled")
+    # Saved classifiers hold this fingerprint, so it must outlive releases.
+    recipe = (network.digest, dataclasses.astuple(network.inputs), readout or "pooled")
     return Embedder(
         name=shown + (f"@{size}" if size else "") + (f":{readout}" if readout else ""),
         fingerprint=hashlib.sha256(repr(recipe).encode()).hexdigest(),
@@ -125,9 +130,9 @@ def encoder(
     many others come with it.
     """
     inputs = network.inputs
-    batch = _batch_size(inputs.size)
+    convolutional = isinstance(network.module, ResNet)
+    batch = _batch_size(inputs.size, 4 if convolutional else 2)
 
-    @jax.jit
     def forward(
         variables: dict[str, Any], pixels: UInt8[Array, "image size size 3"]
     ) -> Float[Array, "image dim"]:
@@ -136,18 +141,30 @@ def encoder(
             _, sown = network.module.apply(variables, images, mutable="intermediates")
         return summarise(sown["intermediates"]["layers"])
 
+    @functools.cache
+    def compiled() -> Callable[..., Array]:
+        pixels = jax.ShapeDtypeStruct((batch, inputs.size, inputs.size, 3), jnp.uint8)
+        lowered = jax.jit(forward).lower(network.variables, pixels)
+        if convolutional and jax.default_backend() == "cpu":
+            # XLA's older convolutions are faster. Not every release knows the switch.
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                return lowered.compile({"xla_cpu_experimental_ynn_fusion_type": ""})
+        return lowered.compile()
+
     def encode(pixels: np.ndarray) -> np.ndarray:
+        if pixels.ndim != 4:
+            raise UserError("A pretrained encoder takes images, and this data holds vectors.")
         parts = []
         for start in range(0, max(len(pixels), 1), batch):
             part = pixels[start : start + batch]
             padding = np.zeros((batch - len(part), *part.shape[1:]), part.dtype)
-            parts.append(forward(network.variables, np.concatenate([part, padding])))
+            parts.append(compiled()(network.variables, np.concatenate([part, padding])))
         return np.concatenate(parts)[: len(pixels)]
 
     return encode
 
 
-def _batch_size(size: int) -> int:
+def _batch_size(size: int, cpu_batch_at_224: int) -> int:
     """A power of two. A CPU is fastest while a batch's activations fit in its cache."""
-    pixels = 224**2 * (2 if jax.default_backend() == "cpu" else 64)
+    pixels = 224**2 * (cpu_batch_at_224 if jax.default_backend() == "cpu" else 64)
     return min(2 ** max((pixels // size**2).bit_length() - 1, 0), 64)

@@ -16,9 +16,17 @@ def pooled(layers: tuple[Array, ...]) -> Float[Array, "image dim"]:
 
 
 def several_layers(layers: tuple[Array, ...]) -> Float[Array, "image dim"]:
-    """Late layers, which know objects, joined with earlier ones, which know texture and colour."""
-    parts = [unit(layer).reshape(len(layer), -1) for layer in layers[-2:]]
-    return unit(jnp.concatenate(parts, axis=1))
+    """The last layer, which knows objects, joined with earlier ones, which know texture and shape.
+
+    From a ResNet it takes the last three stages. From a transformer it takes the last class token,
+    and the mean patch token at half, three quarters and all of its depth. Each has the same length.
+    """
+    if layers[-1].ndim == 2:
+        parts = list(layers[-3:])
+    else:
+        patches = [layers[(len(layers) * quarters - 1) // 4][:, 1] for quarters in (2, 3, 4)]
+        parts = [layers[-1][:, 0], *patches]
+    return unit(jnp.concatenate([unit(part) for part in parts], axis=1))
 
 
 READOUTS = {"pooled": pooled, "layers": several_layers}

@@ -1,58 +1,97 @@
-"""Linear discriminant analysis for a few examples in many dimensions."""
+"""Linear discriminant analysis for a few examples in many dimensions.
+
+A query goes to the class whose mean is nearest in angle, in the metric A⁻¹ of A = within-class
+scatter + ridge · I. Directions in which the examples of one class differ count for less. With one
+example a class there is no scatter; with many, the ridge fades.
+"""
 
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_factor, cho_solve
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from protodiff_jax.episodes import Task
 from protodiff_jax.methods.base import Fitted
-from protodiff_jax.methods.standardising import class_counts, standardise
-from protodiff_jax.prototypes import class_means
+from protodiff_jax.methods.standardising import class_counts, standardise, standardised
+from protodiff_jax.prototypes import IMPOSSIBLE, class_means
 
-RIDGE = 0.5
-SHARPNESS = 5.0
+RIDGE = 0.3
+# Angles beat distances in an embedding, but cannot tell apart three classes on a line. So they are
+# seen from a point above the centre, whose height matters below about this many dimensions.
+FEW_DIMENSIONS = 16
 
 
-def fit(key: PRNGKeyArray, task: Task, ridge: float = RIDGE) -> Fitted:
-    """Nearest class mean, in the metric A⁻¹ of A = within-class scatter + ridge · I.
-
-    Directions in which examples of one class differ count for less. With one example a class there
-    is no scatter, and the metric is Euclidean; with many, the ridge fades.
-
-    A mean of n examples lies further from a query than the true mean does, by noise / n in squared
-    distance. That is taken off, or large classes would win most queries.
-    """
+def fit(key: PRNGKeyArray, task: Task) -> Fitted:
+    """Finds the metric, the centre, and each class's direction from the centre."""
     support, fitted = standardise(task)
     labels, mask, counts = task.support_labels, task.support_mask, class_counts(task)
     means = class_means(support, labels, task.way, mask)
     residuals = jnp.where(mask[:, None], support - means[labels], 0)
-    weights, leverages = _solve(residuals, means.T, ridge)
-
-    # Each residual's squared length in the metric that the others give (Sherman–Morrison).
+    metric = _metric(residuals)
     sizes = jnp.where(mask, counts[labels], 1)
-    leverages = leverages * sizes / jnp.maximum(sizes - 1, 1)
-    noise = (leverages / jnp.maximum(1 - leverages, 1e-3)).sum() / jnp.maximum((sizes > 1).sum(), 1)
+    noise = _noise(_squared_lengths(metric, residuals), sizes)
 
-    lengths = (means.T * weights).sum(0)
-    biases = -0.5 * (lengths - noise / jnp.maximum(counts, 1))
-    spread = lengths.sum() / (counts > 0).sum()
-    sharpness = SHARPNESS / jnp.maximum(spread + noise, 1e-12)
-    return fitted | {"weights": sharpness * weights, "biases": sharpness * biases, "counts": counts}
+    # The centre weighs each mean by its precision. Any other weights move the boundary between a
+    # small class and a large one, because the small one's mean has strayed further.
+    present = counts > 0
+    way = present.sum()
+    offsets = _squared_lengths(metric, means - means.sum(0) / way)
+    spread = jnp.maximum((present * offsets).sum() / jnp.maximum(way - 1, 1), 1e-12)
+    errors = present * noise / jnp.maximum(counts, 1)
+    precisions = present / (jnp.maximum(spread - errors.sum() / way, 0.1 * spread) + errors)
+    centre = precisions @ means / precisions.sum()
+
+    lift = FEW_DIMENSIONS / support.shape[1]
+    height = lift * spread
+    directions = means - centre
+    sharpness = (3 + 2.5 * jnp.log(way)) * (1 + lift)
+    gains = sharpness / jnp.sqrt(_squared_lengths(metric, directions) + height)
+    return metric | {
+        "origin": fitted["origin"] + centre * fitted["scale"],
+        "scale": fitted["scale"],
+        "weights": _apply(metric, directions).T * gains,
+        "biases": height * gains,
+        "height": height,
+        "counts": counts,
+    }
 
 
-def _solve(
-    rows: Float[Array, "row dim"], targets: Float[Array, "dim way"], ridge: float
-) -> tuple[Float[Array, "dim way"], Float[Array, " row"]]:
-    """A⁻¹ targets, and rowᵀ A⁻¹ row for each row, where A = rowsᵀ rows + ridge · I."""
-    count, dim = rows.shape
-    if count >= dim:
-        inverse = _inverse(rows.T, ridge)
-        return inverse @ targets, (rows @ inverse * rows).sum(1)
-    inverse = _inverse(rows, ridge)  # Woodbury's identity needs only this smaller one.
-    return (targets - rows.T @ (inverse @ (rows @ targets))) / ridge, 1 - ridge * inverse.diagonal()
+def score(fitted: Fitted, queries: Float[Array, "query dim"]) -> Float[Array, "query way"]:
+    """A multiple of the cosine between each query and each class."""
+    queries = standardised(fitted, queries)
+    lengths = jnp.sqrt(_squared_lengths(fitted, queries) + fitted["height"])
+    logits = (queries @ fitted["weights"] + fitted["biases"]) / lengths[:, None]
+    return jnp.where(fitted["counts"] > 0, logits, IMPOSSIBLE)
 
 
-def _inverse(rows: Float[Array, "row dim"], ridge: float) -> Float[Array, "row row"]:
-    identity = jnp.eye(len(rows))
+def _metric(residuals: Float[Array, "row dim"]) -> Fitted:
+    """A⁻¹ as `whitener`ᵀ `whitener`, or with few rows as (I − `nuisance`ᵀ `nuisance`) / ridge."""
+    count, dim = residuals.shape
+    rows = residuals if count < dim else residuals.T
     gram = jnp.matmul(rows, rows.T, precision="highest")
-    return cho_solve(cho_factor(gram + ridge * identity), identity)
+    factor = jnp.linalg.cholesky(gram + RIDGE * jnp.eye(len(rows)))
+    if count < dim:  # Woodbury's identity.
+        return {"nuisance": solve_triangular(factor, residuals, lower=True)}
+    return {"whitener": solve_triangular(factor, jnp.eye(dim), lower=True)}
+
+
+def _apply(metric: Fitted, rows: Float[Array, "row dim"]) -> Float[Array, "row dim"]:
+    if "whitener" in metric:
+        return rows @ metric["whitener"].T @ metric["whitener"]
+    return (rows - rows @ metric["nuisance"].T @ metric["nuisance"]) / RIDGE
+
+
+def _squared_lengths(metric: Fitted, rows: Float[Array, "row dim"]) -> Float[Array, " row"]:
+    if "whitener" in metric:
+        return jnp.square(rows @ metric["whitener"].T).sum(1)
+    removed = jnp.square(rows @ metric["nuisance"].T).sum(1)
+    return jnp.maximum(jnp.square(rows).sum(1) - removed, 0) / RIDGE
+
+
+def _noise(leverages: Float[Array, " row"], class_sizes: Float[Array, " row"]) -> Array:
+    """A new example's expected squared distance from its class's true mean.
+
+    Each residual is measured in the metric that the others give, by Sherman and Morrison's formula.
+    """
+    leverages = leverages * class_sizes / jnp.maximum(class_sizes - 1, 1)
+    held_out = leverages / jnp.maximum(1 - leverages, 1e-3)
+    return held_out.sum() / jnp.maximum((class_sizes > 1).sum(), 1)

@@ -115,5 +115,5 @@ METHODS: tuple[Method, ...] = (
     ),
     Method("nca", _fit_neighbours, _score_neighbours, baseline=BASELINE),
     Method("logistic_regression", _fit_logistic, _score_linear, baseline=BASELINE),
-    Method(DEFAULT, discriminant.fit, _score_linear, baseline=BASELINE),
+    Method(DEFAULT, discriminant.fit, discriminant.score, baseline=BASELINE),
 )

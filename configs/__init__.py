@@ -1,0 +1,1 @@
+"""The shipped experiments, importable as `protodiff_jax.configs`."""

@@ -1,0 +1,177 @@
+"""Every key and its default. An experiment's file changes only what differs."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from protodiff_jax.errors import choose
+
+Variant = Callable[[ConfigDict], None]
+
+
+def _optimization(**changes: Any) -> dict[str, Any]:
+    """The keys that both stages have."""
+    return {
+        "steps": 0,
+        "optimizer": "sgd",  # sgd (momentum 0.9), adam or rmsprop
+        "learning_rate": 0.1,
+        "weight_decay": 5e-4,
+        "schedule": "constant",  # constant, cosine or milestones
+        "warmup": 0.0,  # a share of the steps
+        "milestones": (0.9,),  # shares of the steps, at which the rate is multiplied by `decay`
+        "decay": 0.1,
+        "clip": 0.0,  # the gradient's greatest length; 0 for no limit
+        "average": 0.0,  # the decay of the weight average that is validated and kept; 0 for none
+        "validate_every": 1000,  # steps between validations, each with a checkpoint
+    } | changes
+
+
+def get_config() -> ConfigDict:
+    """Meta-Baseline and ProtoDiff on a ResNet-12, 5-way 1-shot."""
+    config = ConfigDict()
+    config.seed = 0
+    # Each is trained in turn from stage 1's encoder, and the first is the others' baseline. A name
+    # joins a learner, a generator and `mlti` with "+"; the learner is meta_baseline unless named.
+    config.methods = ("meta_baseline", "protodiff")
+    config.data = {
+        "name": "mini_imagenet",
+        "store_size": 84,  # the side at which images are decoded and stored
+        "image_size": 84,  # the side at which the encoder sees them
+        "channels": 3,
+        "invert": False,
+        "rotations": False,  # quarter turns of the training classes are new classes
+        "min_crop": 0.08,  # the least share of an image's area in a random crop; 1 for no crop
+        "flip": True,
+        "examples_per_class": 0,  # use only each class's first so many; 0 for all
+    }
+    config.encoder = {
+        "name": "resnet12",  # a name in encoders.ENCODERS, or a pretrained model's name or folder
+        "widths": (),  # of the blocks; empty for the encoder's published ones
+        "flatten": False,  # keep every position's features, instead of their average
+        "final_relu": True,
+        "frozen": False,  # stage 2 runs on stage 1's features; a pretrained model is always frozen
+        "dtype": "float32",  # of the computation: float32 or bfloat16. Weights stay float32.
+    }
+    config.episode = {  # see episodes.EpisodeSpec
+        "way": 5,
+        "shot": 1,
+        "query": 15,
+        "unlabelled": 0,
+        "distractors": 0,
+        "grouped": False,
+    }
+    # Stage 1: a classifier of all the training classes. With no steps, methods start from scratch.
+    config.pretrain = _optimization(
+        steps=30_000,
+        schedule="cosine",
+        warmup=0.05,
+        batch=128,
+        crop_size=0,  # the side of the random crops; 0 for data.image_size
+        cosine_scale=0.0,  # if positive, the head is this times a cosine, and else linear
+    )
+    # Stage 2: episodes.
+    config.episodic = _optimization(
+        steps=20_000,
+        optimizer="adam",
+        learning_rate=1e-4,  # of the encoder
+        head_learning_rate=1e-3,  # of the learner and the generator
+        weight_decay=0.0,
+        schedule="cosine",
+        clip=5.0,
+        tasks=4,
+        way=0,  # of training episodes; 0 for episode.way. Likewise shot and query.
+        shot=0,
+        query=0,
+        labelled_share=1.0,
+        augment=False,
+        freeze_statistics=True,  # batch norm keeps stage 1's statistics, if there was a stage 1
+        whiten=True,  # every method works on features whitened as for the `whitening` row
+    )
+    config.learner = {
+        "temperature": 10.0,  # where Meta-Baseline's starts
+        "sigma": 5.0,  # where the learnt variances start
+        "concentration": 0.1,  # IMP's α
+        "tied": False,  # one variance for labelled and unlabelled clusters
+        "threshold": -1.0,  # λ for IMP and DP-means; negative to derive it for each task
+    }
+    config.overfit = {  # see overfit.overfit_prototypes
+        "steps": 10,
+        "optimizer": "relative",
+        "learning_rate": 0.02,  # when the encoder's weights descend
+        "frozen_learning_rate": 0.1,  # when the prototypes themselves do
+        "reencode_queries": False,
+    }
+    config.generator = {  # see generators.base.Generator and generators.diffusion.Diffusion
+        "layers": 12,
+        "width": 512,
+        "heads": 16,
+        "mlp_width": 512,
+        "dropout": 0.1,
+        "gates": True,
+        "decode": True,
+        "context": True,
+        "residual": True,
+        "signal_scale": 1.0,
+        "beta": 1.0,
+        "schedule": "cosine",  # cosine, linear or paper
+        "timesteps": 100,
+        "predict_noise": False,
+        "classify_from_noise": True,
+    }
+    config.sampler = {
+        "name": "ddim",  # ddim, ancestral or feedback
+        "steps": 1,
+        "samples": 1,
+    }
+    config.evaluation = {
+        "episodes": 2000,
+        "validation_episodes": 500,
+        "validation_examples": 600,  # of each class, encoded at each validation
+    }
+    return config
+
+
+def paper_stage_two(config: ConfigDict) -> None:
+    """Stage 2 as the ProtoDiff paper gives it. What it leaves open is from its authors' code."""
+    config.episodic.update(optimizer="sgd", learning_rate=1e-3, head_learning_rate=1e-3, tasks=4)
+    config.episodic.update(weight_decay=5e-4, schedule="constant", warmup=0.0, clip=0.0)
+    config.episodic.update(average=0.0, whiten=False)
+    config.overfit.update(steps=10)
+    config.generator.update(layers=12, width=512, heads=16, mlp_width=512, beta=10.0)
+    config.generator.update(gates=False, decode=True, context=False, signal_scale=0.0)
+    config.generator.update(schedule="paper", classify_from_noise=False)
+    config.sampler.update(name="ddim", steps=10, samples=1)
+
+
+def paper(config: ConfigDict) -> None:
+    """The ProtoDiff paper's literal recipe."""
+    config.encoder.final_relu = True
+    config.pretrain.update(schedule="milestones", warmup=0.0, cosine_scale=0.0)
+    paper_stage_two(config)
+
+
+def small_generator(config: ConfigDict) -> None:
+    """A denoiser that trains in minutes on a CPU."""
+    config.generator.update(layers=2, width=128, heads=4, mlp_width=256)
+
+
+def smoke(config: ConfigDict) -> None:
+    """Every stage, with checkpoints, in under a minute. The accuracy means nothing."""
+    config.data.update(store_size=16, image_size=16, examples_per_class=20)
+    config.encoder.update(widths=(8, 8))
+    if config.encoder.name.startswith("resnet"):
+        config.encoder.name = "conv4"
+    config.pretrain.update(steps=min(config.pretrain.steps, 8), batch=16, crop_size=0)
+    config.episodic.update(steps=4, tasks=2, way=0, query=2, labelled_share=1.0)
+    config.pretrain.validate_every, config.episodic.validate_every = 4, 2
+    config.overfit.steps = 2
+    config.generator.update(layers=1, width=16, heads=2, mlp_width=16)
+    config.evaluation.update(episodes=50, validation_episodes=10)
+
+
+def with_variants(config: ConfigDict, names: str, variants: Mapping[str, Variant]) -> ConfigDict:
+    """Applies the comma-separated variants in order, but for `smoke`, which goes last."""
+    for name in sorted(filter(None, names.split(",")), key=lambda name: name == "smoke"):
+        choose({"smoke": smoke, **variants}, name, "variant")(config)
+    return config

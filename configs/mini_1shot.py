@@ -1,0 +1,27 @@
+"""ProtoDiff on miniImageNet, 5-way 1-shot, with a ResNet-12.
+
+The paper's figures: Classifier-Baseline 58.91, Meta-Baseline 63.17, ProtoDiff 66.63.
+`:cpu` takes about an hour on 2 cores; docs/results.md has what it scores.
+"""
+
+from ml_collections import ConfigDict
+
+from protodiff_jax.configs import base
+
+
+def cpu(config: ConfigDict) -> None:
+    """A Conv-4 that learns from 32-pixel crops and is tested at 48 pixels."""
+    config.data.update(store_size=56, image_size=48, min_crop=0.25)
+    config.encoder.update(name="conv4", widths=(32, 64, 128, 256), final_relu=False)
+    config.pretrain.update(steps=18_000, batch=64, crop_size=32, cosine_scale=12.0)
+    config.pretrain.validate_every = 2000
+    config.episodic.update(steps=600, tasks=2, query=8, validate_every=150)
+    config.evaluation.validation_examples = 200
+    base.small_generator(config)
+
+
+VARIANTS = {"paper": base.paper, "cpu": cpu}
+
+
+def get_config(variants: str = "") -> ConfigDict:
+    return base.with_variants(base.get_config(), variants, VARIANTS)

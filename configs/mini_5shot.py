@@ -1,0 +1,15 @@
+"""ProtoDiff on miniImageNet, 5-way 5-shot, with a ResNet-12.
+
+The paper's figures: Classifier-Baseline 77.76, Meta-Baseline 79.26, ProtoDiff 83.48.
+`:cpu` takes about an hour and a half on 2 cores (a projection from `mini_1shot:cpu`).
+"""
+
+from ml_collections import ConfigDict
+
+from protodiff_jax.configs import mini_1shot
+
+
+def get_config(variants: str = "") -> ConfigDict:
+    config = mini_1shot.get_config(variants)
+    config.episode.shot = 5
+    return config

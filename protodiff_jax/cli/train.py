@@ -1,0 +1,38 @@
+"""`protodiff train`."""
+
+import argparse
+from pathlib import Path
+
+
+def add_experiment_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags that `train` and `sweep` share."""
+    parser.epilog = "--config.KEY=VALUE changes any key of configs/base.py."
+    parser.add_argument("--config", required=True, metavar="FILE_OR_NAME[:VARIANT,...]")
+    parser.add_argument("--data", help="default: $PROTODIFF_DATA/<dataset>, else data/<dataset>")
+    parser.add_argument("--splits", help="a folder of train, val and test class lists")
+    parser.add_argument("--workdir", type=Path, help="default: runs/<config>[-<variant>]")
+    parser.add_argument(
+        "--reuse",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="WORKDIR",
+        help="copy the stages that this workdir has finished with the same settings",
+    )
+    parser.set_defaults(overrides=[])
+
+
+add_arguments = add_experiment_arguments
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from protodiff_jax.configuration import load_request
+
+    request = load_request(arguments.config, arguments.overrides)
+
+    from protodiff_jax.evaluation.results import format_table
+    from protodiff_jax.training.experiment import run_experiment
+
+    workdir = arguments.workdir or Path("runs") / request.name
+    rows = run_experiment(request, workdir, arguments.data, arguments.splits, reuse=arguments.reuse)
+    print(format_table(rows))

@@ -1,0 +1,133 @@
+"""Compares methods on the same episodes, and writes `results.json`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from protodiff_jax.data.dataset import Split
+from protodiff_jax.episodes import EpisodeSpec, index_classes
+from protodiff_jax.evaluation.requirements import check_episodes
+from protodiff_jax.evaluation.scores import draw_episodes, score_episodes
+from protodiff_jax.evaluation.statistics import mean_and_interval
+from protodiff_jax.files import atomic_path, write_json
+from protodiff_jax.methods.base import Method
+
+FORMAT = 1
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """What every method in a comparison is tested on."""
+
+    dataset: str
+    split: Split
+    spec: EpisodeSpec
+    setting: str
+    episodes: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A row for each method, and its accuracy on each episode."""
+
+    rows: list[Row]
+    scores: dict[str, np.ndarray]
+
+    def write(self, path: Path, **more: Any) -> None:
+        """Writes the rows to `path`, and the scores beside it as `<stem>.scores.npz`."""
+        with atomic_path(scores_path(path)) as scratch:
+            arrays: dict[str, Any] = {"format": FORMAT, **self.scores}
+            np.savez_compressed(scratch, **arrays)
+        write_json(path, {"format": FORMAT, "results": self.rows, **more})
+
+
+def scores_path(results: Path) -> Path:
+    """Where the per-episode scores of a results file are."""
+    return results.with_suffix(".scores.npz")
+
+
+def compare(
+    methods: Sequence[Method],
+    features: Callable[[str], np.ndarray],
+    protocol: Protocol,
+    encoder: str,
+    seen_classes: bool = False,
+) -> Comparison:
+    """Scores each method, on `features(its name)`, over one set of episodes."""
+    split, spec = protocol.split, protocol.spec
+    check_episodes(split, spec)
+    index = index_classes(split.labels, split.groups)
+    episodes = draw_episodes(index, spec, protocol.episodes, protocol.seed)
+    transductive = protocol.setting == "transductive"
+    scores = {
+        method.name: score_episodes(
+            method,
+            features(method.name),
+            episodes,
+            spec,
+            seed=protocol.seed,
+            transductive=transductive,
+        )
+        for method in tqdm(methods, "Testing", unit="method", leave=False)
+    }
+    rows = []
+    for method in methods:
+        accuracy, interval = mean_and_interval(scores[method.name])
+        baseline = method.baseline if method.baseline in scores else None
+        gain = mean_and_interval(scores[method.name] - scores[baseline]) if baseline else None
+        rows.append(
+            {
+                "method": method.name,
+                "setting": "inductive" if method.unlabelled == "ignored" else protocol.setting,
+                "dataset": protocol.dataset,
+                "split": split.name,
+                "way": spec.way,
+                "shot": spec.shot,
+                "episodes": protocol.episodes,
+                "accuracy": accuracy,
+                "ci95": interval,
+                "baseline": baseline,
+                "gain": gain[0] if gain else None,
+                "gain_ci95": gain[1] if gain else None,
+                "encoder": encoder,
+                "encoder_saw_classes": seen_classes,
+                "seed": protocol.seed,
+                "imbalance": spec.imbalance or None,
+                "query": spec.query,
+                "unlabelled": spec.unlabelled,
+                "distractors": spec.distractors,
+            }
+        )
+    return Comparison(rows, scores)
+
+
+def plus_minus(mean: float | None, interval: float | None, signed: bool = False) -> str:
+    """A figure with its interval; empty where there is none."""
+    return "" if mean is None else f"{mean:{'+' * signed}.2f} ± {interval:.2f}"
+
+
+def format_table(rows: Sequence[Row]) -> str:
+    """One comparison as text for a terminal."""
+    lines = [("method", "setting", "accuracy", "paired gain", "over")] + [
+        (
+            row["method"],
+            row["setting"],
+            plus_minus(row["accuracy"], row["ci95"]),
+            plus_minus(row["gain"], row["gain_ci95"], signed=True),
+            row["baseline"] or "",
+        )
+        for row in rows
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+    title = "{dataset} ({split}), {way}-way {shot}-shot, {episodes} episodes, encoder {encoder}"
+    title += ", Dirichlet({imbalance:g}) queries" if rows[0]["imbalance"] else ""
+    if rows[0]["encoder_saw_classes"]:
+        table.append("The encoder has seen these classes: do not compare with published figures.")
+    return "\n".join([title.format(**rows[0]), *table])

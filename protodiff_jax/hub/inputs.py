@@ -1,0 +1,61 @@
+"""Features of examples in the forms that Python code holds them: paths, PIL images and arrays."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from protodiff_jax.data.images import to_rgb
+from protodiff_jax.errors import UserError
+from protodiff_jax.hub.embedder import Embedder
+from protodiff_jax.hub.features import CHUNK, embed_files
+
+
+def list_inputs(examples: Any) -> list[Any]:
+    """The examples in a list, an array, or a table's one column."""
+    if isinstance(examples, str | os.PathLike | Image.Image):
+        raise UserError("Give a list of images or paths, even if there is only one.")
+    if hasattr(examples, "shape"):
+        examples = np.asarray(examples)
+        if examples.dtype.kind in "OU" and examples.shape[1:] == (1,):
+            examples = examples[:, 0]
+    if not (listed := list(examples)):
+        raise UserError("There are no examples. Give at least one.")
+    return listed
+
+
+def embed_inputs(embedder: Embedder, examples: Any) -> np.ndarray:
+    """float32 features `[example, dim]` of images, or of vectors if the encoder takes those."""
+    listed = list_inputs(examples)
+    if not isinstance(listed[0], str | os.PathLike | Image.Image) and np.ndim(listed[0]) == 1:
+        return embedder.encode(np.asarray(listed, np.float32))
+    chunks = (listed[start : start + CHUNK] for start in range(0, len(listed), CHUNK))
+    return np.concatenate([embed_files(embedder, [*map(_image, chunk)]) for chunk in chunks])
+
+
+def _image(example: Any) -> Path | Image.Image:
+    if isinstance(example, str | os.PathLike):
+        return Path(example)
+    if isinstance(example, Image.Image):
+        return to_rgb(example)
+    pixels = np.asarray(example)
+    if pixels.shape[2:] == (1,):
+        pixels = pixels[..., 0]
+    if pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)) or not pixels.size:
+        raise UserError(
+            f"An image has the shape {pixels.shape}. Give height × width, with 1, 3 or 4 channels "
+            "last if any."
+        )
+    if pixels.dtype not in (np.uint8, np.uint16):
+        white = 255 if pixels.dtype.kind in "iu" else 1
+        if pixels.dtype.kind not in "iufb" or not ((pixels >= 0) & (pixels <= white)).all():
+            raise UserError(
+                f"An image of {pixels.dtype} has values outside 0 to {white}. "
+                "Give its plain pixels: the encoder does its own normalising."
+            )
+        pixels = np.rint(pixels * (255 / white))
+    elif pixels.dtype == np.uint16:
+        pixels = np.rint(pixels / 257)
+    return to_rgb(Image.fromarray(pixels.astype(np.uint8)))

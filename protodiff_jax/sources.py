@@ -1,0 +1,86 @@
+"""Where a classifier's method and features come from: a workdir, a pretrained encoder or neither."""
+
+import functools
+import logging
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from protodiff_jax import methods
+from protodiff_jax.errors import UserError, choose
+from protodiff_jax.hub import Embedder, load_pretrained
+from protodiff_jax.hub.pretrained import parse_name
+from protodiff_jax.methods import Method, support_only
+
+WITH_UNLABELLED = "protodiff"
+
+logger = logging.getLogger(__name__)
+
+Name = str | os.PathLike[str]
+
+
+class Source(NamedTuple):
+    """A method, and the embedder that feeds it unless the user brings features."""
+
+    method: Method
+    embedder: Embedder | None
+
+
+def open_source(
+    method: str | None, encoder: Name | None, workdir: Name | None, has_unlabelled: bool = False
+) -> Source:
+    """Finds a method by name, or chooses one. A workdir's trained methods hide others of the name.
+
+    Models stay loaded between calls, until their files change.
+    """
+    if encoder is not None and workdir is not None:
+        raise UserError("Give an encoder or a workdir, not both: a workdir has its own encoder.")
+    model = None if workdir is None else _trained(os.path.abspath(workdir), _stamp(workdir))
+    trained = dict(model.methods) if model else {}
+    if method is None:
+        method = model.default if model else support_only.DEFAULT
+        table = methods.METHODS | trained
+        if has_unlabelled and table[method].unlabelled == "ignored":
+            trained = {key: each for key, each in trained.items() if each.unlabelled != "ignored"}
+            method = next(iter(trained), WITH_UNLABELLED)
+    elif has_unlabelled and _uses_unlabelled(methods.METHODS.get(method)):
+        trained = {key: each for key, each in trained.items() if each.unlabelled != "ignored"}
+    table = methods.METHODS | trained
+    chosen = choose(table, method, "method")
+    if has_unlabelled and not _uses_unlabelled(chosen):
+        able = ", ".join(name for name, each in table.items() if _uses_unlabelled(each))
+        raise UserError(
+            f"The method {method!r} makes no use of unlabelled examples. Leave them out, "
+            f"or choose from: {able}."
+        )
+    if model:
+        return Source(chosen, _embedder(model, method if method in trained else model.default))
+    if encoder is None:
+        return Source(chosen, None)
+    return Source(chosen, _pretrained(os.fspath(encoder), _stamp(parse_name(encoder)[0])))
+
+
+def _uses_unlabelled(method: Method | None) -> bool:
+    return method is not None and method.unlabelled != "ignored"
+
+
+def _stamp(folder: Name) -> tuple[object, ...]:
+    files = sorted(path for path in Path(folder).absolute().rglob("*") if path.is_file())
+    return tuple((path, path.stat().st_size, path.stat().st_mtime_ns) for path in files)
+
+
+@functools.lru_cache(maxsize=2)
+def _pretrained(name: str, stamp: object) -> Embedder:
+    return load_pretrained(name)
+
+
+@functools.lru_cache(maxsize=2)
+def _trained(workdir: str, stamp: object) -> Any:
+    from protodiff_jax import training  # Slow to import, and most users never need it.
+
+    return training.load_model(Path(workdir))
+
+
+@functools.lru_cache(maxsize=4)
+def _embedder(model: Any, method: str) -> Embedder:
+    return model.embedder(method)

@@ -1,0 +1,83 @@
+"""A split's examples as one array that batches are gathered from."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from protodiff_jax.data.dataset import Split
+from protodiff_jax.training.model import Encoder, Weights
+
+_encode = jax.jit(Encoder.encode, static_argnums=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """A split, and its pixels or vectors in the same order."""
+
+    split: Split
+    values: np.ndarray
+
+    def first(self, per_class: int) -> "Pool":
+        """Only each class's first so many examples."""
+        rows = _first_rows(self.split, per_class)
+        return self if rows is None else Pool(first_examples(self.split, per_class), self.values[rows])
+
+
+def _first_rows(split: Split, per_class: int) -> np.ndarray | None:
+    ranks = np.arange(len(split.labels)) - np.searchsorted(split.labels, split.labels)
+    return np.flatnonzero(ranks < per_class) if 0 < per_class <= ranks.max() else None
+
+
+def first_examples(split: Split, per_class: int) -> Split:
+    """The split with only each class's first so many examples; with all of them for 0."""
+    rows, read = _first_rows(split, per_class), split.read
+    if rows is None:
+        return split
+    return dataclasses.replace(
+        split,
+        labels=split.labels[rows],
+        paths=tuple(split.paths[row] for row in rows),
+        fingerprint=f"{split.fingerprint}-first{per_class}",
+        read=read and (lambda row: read(int(rows[row]))),
+        vectors=None if split.vectors is None else split.vectors[rows],
+    )
+
+
+def with_rotations(pool: Pool) -> Pool:
+    """Adds every quarter turn of every class, and of every group, as a new one."""
+    split = pool.split
+
+    def four_times(numbers: np.ndarray) -> np.ndarray:
+        return np.concatenate([numbers + turn * (numbers.max() + 1) for turn in range(4)])
+
+    turned = Split(
+        split.name,
+        split.classes * 4,
+        four_times(split.labels),
+        split.paths * 4,
+        f"{split.fingerprint}-turned",
+        groups=None if split.groups is None else four_times(split.groups),
+    )
+    return Pool(turned, np.concatenate([np.rot90(pool.values, turn, (1, 2)) for turn in range(4)]))
+
+
+def batch_encoder(encoder: Encoder, weights: Weights) -> Callable[[np.ndarray], np.ndarray]:
+    """From any number of stored examples to their features, in batches of one shape."""
+    size = 32 if jax.default_backend() == "cpu" else 512
+    needed = {"encoder": weights.get("params", {}).get("encoder", {})}
+    weights = jax.device_put({"params": needed, "statistics": weights.get("statistics", {})})
+
+    def encode(examples: np.ndarray) -> np.ndarray:
+        if not needed["encoder"]:
+            return np.asarray(examples, np.float32)
+        parts = []
+        for start in tqdm(range(0, len(examples), size), "Encoding", leave=False, delay=5):
+            rows = np.minimum(np.arange(start, start + size), len(examples) - 1)
+            parts.append(np.asarray(_encode(encoder, weights, examples[rows])))
+        return np.concatenate(parts)[: len(examples)]
+
+    return encode

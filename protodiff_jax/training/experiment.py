@@ -1,0 +1,241 @@
+"""One experiment, from a config and a data set to `results.json`."""
+
+import functools
+import hashlib
+import importlib.metadata
+import logging
+import platform
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from protodiff_jax import data
+from protodiff_jax.configuration import Flat, Request, flatten
+from protodiff_jax.errors import UserError
+from protodiff_jax.evaluation import results
+from protodiff_jax.evaluation.requirements import check_episodes
+from protodiff_jax.files import read_json, write_json
+from protodiff_jax.training import build, stages
+from protodiff_jax.training.checks import check_config
+from protodiff_jax.training.examples import Pool, batch_encoder, first_examples, with_rotations
+from protodiff_jax.training.forecast import warn_if_slow
+from protodiff_jax.training.loop import Stage, run_stage
+from protodiff_jax.training.model import Weights
+from protodiff_jax.training.testing import compare_trained
+from protodiff_jax.training.trained import load_examples, load_model
+from protodiff_jax.training.workdir import FORMAT, STAGE_ONE, Record, Workdir
+
+logger = logging.getLogger(__name__)
+
+
+def run_experiment(
+    request: Request,
+    workdir: Path,
+    data_path: str | None = None,
+    splits: str | None = None,
+    *,
+    reuse: Sequence[Path] = (),
+) -> list[results.Row]:
+    """Trains what is left to train, tests every method, and returns the rows of the results.
+
+    A stage that one of the `reuse` workdirs has finished with the same settings is copied from it.
+    """
+    folder = Workdir(workdir)
+    config = folder.reconcile(request)
+    check_config(config)
+    lengths = {"pretrain": config.pretrain.steps, "episodic": config.episodic.steps}
+    location = data_path or data.default_path(config.data.name)
+    rows = _finished_rows(folder, lengths)
+    if rows and not data_path:
+        return rows
+    dataset = data.open_dataset(location, splits, name=config.data.name)
+    parts = _checked_splits(config, dataset, location)
+    with folder.locked():
+        description = _describe(folder, request, folder.reconcile(request), parts)
+        if rows:
+            return rows
+        warn_if_slow(config)
+        experiment = _Experiment(config, folder, description, parts, [*map(Workdir, reuse)])
+        experiment.train()
+        spec = build.test_spec(config)
+        setting = "semi-supervised" if spec.unlabelled else "inductive"
+        episodes = config.evaluation.episodes
+        protocol = results.Protocol(dataset.name, parts["test"], spec, setting, episodes, config.seed)
+        model = load_model(workdir)
+        methods = list(model.methods.values())
+        comparison = compare_trained(model, methods, protocol, data.from_imagenet(dataset))
+        write_json(workdir / "environment.json", _environment())
+        comparison.write(folder.results, steps=lengths)
+    return comparison.rows
+
+
+def _finished_rows(folder: Workdir, lengths: Record) -> list[results.Row]:
+    if not (folder.exists() and folder.results.is_file()):
+        return []
+    stored, config = read_json(folder.results, results.FORMAT), folder.config()
+    whole = all(folder.weights_path(stage).is_file() for stage in build.stage_names(config))
+    return stored["results"] if whole and stored.get("steps") == lengths else []
+
+
+def _checked_splits(config: ConfigDict, dataset: data.Dataset, path: str) -> dict[str, data.Split]:
+    if missing := [name for name in ("train", "val", "test") if name not in dataset.splits]:
+        raise UserError(
+            f"{path} has no {' or '.join(missing)} split. Training needs train, val and test "
+            "classes: put them in folders of those names, or list them with --splits=DIR."
+        )
+    limit = config.data.examples_per_class
+    parts = {name: first_examples(split, limit) for name, split in dataset.splits.items()}
+    check_episodes(parts["train"], build.train_spec(config))
+    validated = first_examples(parts["val"], config.evaluation.validation_examples)
+    for split in (validated, parts["test"]):
+        check_episodes(split, build.test_spec(config))
+    return parts
+
+
+def _describe(
+    folder: Workdir, request: Request, config: ConfigDict, parts: dict[str, data.Split]
+) -> Record:
+    """Writes `config.json`, unless the folder holds an experiment on other classes."""
+    classes = {
+        name: hashlib.sha256(repr((split.classes, np.bincount(split.labels).tolist())).encode())
+        .hexdigest()[:16]
+        for name, split in parts.items()
+    }  # fmt: skip
+    if folder.exists():
+        description = folder.description()
+        if changed := [name for name in classes if classes[name] != description["data"].get(name)]:
+            raise UserError(
+                f"{folder.path} was trained on other data: the classes or their sizes differ in "
+                f"{', '.join(changed)}. Give the same data, or choose another --workdir."
+            )
+    else:
+        sizes = {key: _round_up(key, flatten(config)[key]) for key in ("pretrain.batch", "episodic.tasks")}
+        description = {"name": request.name, "data": classes, "batch_sizes": sizes}
+        description["defaults"] = request.defaults
+    description["config"] = flatten(config)
+    folder.describe(description)
+    return description
+
+
+def _round_up(key: str, size: int) -> int:
+    devices = jax.device_count()
+    rounded = -(-size // devices) * devices
+    if rounded != size:
+        logger.info("Rounding %s up from %d to %d, for %d devices.", key, size, rounded, devices)
+    return rounded
+
+
+def _environment() -> Record:
+    names = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
+    return {
+        "format": FORMAT,
+        "versions": {"python": platform.python_version()}
+        | {name: importlib.metadata.version(name) for name in names},
+        "system": platform.platform(),
+        "devices": [device.device_kind for device in jax.devices()],
+    }
+
+
+def recipe(config: ConfigDict, stage: str) -> Flat:
+    """The settings that a stage's weights depend on.
+
+    Stage 1's leaves out the seed and the episodes that validate it, so that runs over seeds and
+    shots can share one encoder. Keys that act at test time are left out of every recipe.
+    """
+    ignored: tuple[str, ...] = ("methods", "sampler.", "evaluation.episodes")
+    if stage == STAGE_ONE:
+        ignored += ("seed", "episod", "learner.", "evaluation.", "encoder.frozen")
+    if stage == STAGE_ONE or build.model(config, stage).head.generator is None:
+        ignored += ("generator.", "overfit.")
+    return {key: value for key, value in flatten(config).items() if not key.startswith(ignored)}
+
+
+class _Experiment:
+    """Runs the stages that have no weights yet."""
+
+    def __init__(
+        self,
+        config: ConfigDict,
+        folder: Workdir,
+        description: Record,
+        parts: dict[str, data.Split],
+        donors: list[Workdir],
+    ) -> None:
+        self.config, self.folder, self.description = config, folder, description
+        self.donors = [(donor, donor.description()) for donor in donors]
+        # Decoding every split now finds an unreadable test image before training, not after.
+        pools = {name: Pool(split, load_examples(config, split)) for name, split in parts.items()}
+        self.pool = with_rotations(pools["train"]) if config.data.rotations else pools["train"]
+        held_out = pools["val"].first(config.evaluation.validation_examples)
+        self.validation = stages.Validation(config, held_out)
+
+    def train(self) -> None:
+        config, sizes = self.config, self.description["batch_sizes"]
+        origin: Weights = {}
+        if build.has_stage_one(config):
+            origin = self._finish(STAGE_ONE, lambda: self._pretrain(sizes["pretrain.batch"]))
+            if "whitening" not in origin:
+                origin |= stages.feature_transforms(config, origin, self.pool, self.validation)
+                self.folder.save_weights(STAGE_ONE, origin, self.folder.load_weights(STAGE_ONE)[1])
+
+        @functools.cache
+        def inputs() -> tuple[Pool, stages.Validation]:
+            if not build.is_frozen(config):
+                return self.pool, self.validation
+            encode = batch_encoder(build.encoder(config), origin)
+            train, held_out = (
+                Pool(pool.split, encode(pool.values)) for pool in (self.pool, self.validation.pool)
+            )
+            return train, stages.Validation(config, held_out)
+
+        def train_method(method: str) -> tuple[Weights, Record]:
+            stage = stages.stage_two(config, method, origin, *inputs(), sizes["episodic.tasks"])
+            # More stage 1 steps give a new starting point, and so a new line of checkpoints.
+            weights, record = self._run(stage, f"{method}-after-{config.pretrain.steps}")
+            return weights | {"whitening": stages.stage_two_whitening(config, origin)}, record
+
+        for method in config.methods:
+            self._finish(method, functools.partial(train_method, method))
+
+    def _pretrain(self, batch: int) -> tuple[Weights, Record]:
+        if not build.learns_encoder(self.config):
+            return {}, {}
+        return self._run(stages.stage_one(self.config, self.pool, self.validation, batch), STAGE_ONE)
+
+    def _run(self, stage: Stage, line: str) -> tuple[Weights, Record]:
+        root = self.folder.path
+        return run_stage(stage, root / "checkpoints" / line, root / "events" / stage.name)
+
+    def _finish(self, stage: str, train: Callable[[], tuple[Weights, Record]]) -> Weights:
+        """A stage's weights: already here, or copied from another workdir, or trained now."""
+        config = self.config
+        steps: Any = [config.pretrain.steps] + [config.episodic.steps] * (stage != STAGE_ONE)
+        sources = [self.folder] + [
+            donor
+            for donor, description in self.donors
+            if description["data"] == self.description["data"]
+            and recipe(donor.config(), stage) == recipe(config, stage)
+            and (stage == STAGE_ONE or self._starts_alike(donor))
+        ]
+        for source in sources:
+            if source.weights_path(stage).is_file():
+                weights, record = source.load_weights(stage)
+                if record["steps"] == steps:
+                    if source is self.folder:
+                        logger.info("Resuming after %s, which ended at step %d", stage, steps[-1])
+                        return weights
+                    logger.info("Taking %s from %s", stage, source.path)
+                    break
+        else:
+            weights, record = train()
+            record |= {"steps": steps, "seed": config.seed}
+        self.folder.save_weights(stage, weights, record)
+        return weights
+
+    def _starts_alike(self, donor: Workdir) -> bool:
+        ours, theirs = (folder.weights_path(STAGE_ONE) for folder in (self.folder, donor))
+        return not ours.is_file() or (theirs.is_file() and ours.read_bytes() == theirs.read_bytes())

@@ -1,0 +1,142 @@
+"""The two stages, made from a config and data for the outer loop to run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+from ml_collections import ConfigDict
+
+from protodiff_jax.episodes import index_classes, make_task
+from protodiff_jax.evaluation.scores import draw_episodes, score_episodes
+from protodiff_jax.methods.base import Method
+from protodiff_jax.training import build
+from protodiff_jax.training.batches import episode_batches, example_batches, shard
+from protodiff_jax.training.examples import Pool, batch_encoder
+from protodiff_jax.training.loop import Stage
+from protodiff_jax.training.losses import ClassifierHead, classifier_loss, episodic_loss
+from protodiff_jax.training.model import Weights
+from protodiff_jax.training.step import Loss, Tree, init_state, make_train_step
+from protodiff_jax.training.trained import cosine_method
+from protodiff_jax.training.workdir import STAGE_ONE
+from protodiff_jax.whitening import centring, fit_whitenings
+
+# Whitening is estimated from about this many training examples.
+_WHITENING_EXAMPLES = 12_800
+
+
+@dataclass(frozen=True, eq=False)
+class Validation:
+    """Fixed episodes of the validation classes."""
+
+    config: ConfigDict
+    pool: Pool
+
+    def accuracy(self, method: Method, features: np.ndarray) -> float:
+        """The mean over those episodes, given the features of the pool."""
+        config, split, spec = self.config, self.pool.split, build.test_spec(self.config)
+        index = index_classes(split.labels, split.groups)
+        episodes = draw_episodes(index, spec, config.evaluation.validation_episodes, config.seed)
+        return float(score_episodes(method, features, episodes, spec, seed=config.seed).mean())
+
+
+def _keys(config: ConfigDict, stage: int) -> PRNGKeyArray:
+    """For the encoder, the head and the batches. Methods share them, and so see the same tasks."""
+    return jax.random.split(jax.random.fold_in(jax.random.key(config.seed), 100 + stage), 3)
+
+
+def _stage(
+    name: str,
+    settings: ConfigDict,
+    start: Callable[[], tuple[Tree, Tree]],
+    loss: Loss,
+    batch: Callable[[int], Any],
+    size: int,
+    validate: Callable[[Weights], float],
+) -> Stage:
+    optimizer = build.optimizer(settings)
+    # A run resumed on other hardware uses as many devices as divide its batch.
+    count = max(count for count in range(1, jax.device_count() + 1) if size % count == 0)
+    step = make_train_step(loss, optimizer, average=settings.average, devices=jax.devices()[:count])
+
+    def first_state() -> Any:
+        params, statistics = start()
+        return init_state(params, optimizer, statistics)
+
+    def sharded(number: int) -> Any:
+        return shard(batch(number), count)
+
+    state = jax.jit(first_state)()
+    return Stage(name, settings.steps, settings.validate_every, state, step, sharded, validate)
+
+
+def stage_one(config: ConfigDict, train: Pool, validation: Validation, batch: int) -> Stage:
+    """A classifier of all the training classes, validated as Classifier-Baseline."""
+    settings, (encoder_key, head_key, batch_key) = config.pretrain, _keys(config, 1)
+    encoder = build.encoder(config, settings.crop_size)
+    slots = getattr(encoder.network, "slots", 1)
+    head = ClassifierHead(len(train.split.classes), slots, settings.cosine_scale)
+    example = np.asarray(train.values[:1])
+
+    def start() -> tuple[Tree, Tree]:
+        params, statistics = encoder.init(encoder_key, example)
+        features = encoder.apply(params, statistics, encoder.inputs(example))
+        return {"encoder": params, "classifier": head.init(head_key, features)["params"]}, statistics
+
+    def validate(weights: Weights) -> float:
+        features = batch_encoder(build.encoder(config), weights)(validation.pool.values)
+        return validation.accuracy(cosine_method(config, STAGE_ONE, {}), features)
+
+    batches = example_batches(batch_key, train, batch)
+    return _stage(STAGE_ONE, settings, start, classifier_loss(encoder, head), batches, batch, validate)
+
+
+def feature_transforms(
+    config: ConfigDict, weights: Weights, train: Pool, validation: Validation
+) -> Weights:
+    """SimpleShot's centring, and the whitening that does best on the validation classes."""
+    encode = batch_encoder(build.encoder(config), weights)
+    sample = train.first(max(_WHITENING_EXAMPLES // len(train.split.classes), 5))
+    features, held_out = jax.numpy.asarray(encode(sample.values)), encode(validation.pool.values)
+    whitening = max(
+        fit_whitenings(features, jax.numpy.asarray(sample.split.labels)),
+        key=lambda option: validation.accuracy(cosine_method(config, STAGE_ONE, option), held_out),
+    )
+    return {"centring": centring(features), "whitening": whitening}
+
+
+def stage_two_whitening(config: ConfigDict, origin: Weights) -> Weights:
+    """The fixed transform between the encoder and every method's learner."""
+    return origin.get("whitening", {}) if config.episodic.whiten else {}
+
+
+def stage_two(
+    config: ConfigDict, method: str, origin: Weights, train: Pool, validation: Validation, tasks: int
+) -> Stage:
+    """Episodic training of one method, from stage 1's weights or, given `{}`, from scratch."""
+    settings, (encoder_key, head_key, batch_key) = config.episodic, _keys(config, 2)
+    model, spec = build.model(config, method), build.train_spec(config)
+    encoder, head = model.encoder, model.head
+    whitening = stage_two_whitening(config, origin)
+    labels: Array = jax.numpy.arange(spec.way)
+    examples = np.asarray(train.values[: spec.way])
+
+    def start() -> tuple[Tree, Tree]:
+        params, statistics = encoder.init(encoder_key, examples)
+        if origin and params:
+            params, statistics = origin["params"]["encoder"], origin["statistics"]
+        features = encoder.apply(params, statistics, encoder.inputs(examples))
+        task = make_task(features, labels, spec.way)
+        return {"encoder": params, **head.init(head_key, task)}, statistics
+
+    def validate(weights: Weights) -> float:
+        features = batch_encoder(encoder, weights)(validation.pool.values)
+        return validation.accuracy(head.method(method, weights | {"whitening": whitening}), features)
+
+    freeze = settings.freeze_statistics and bool(origin)
+    loss = episodic_loss(model, spec, whitening, augment=settings.augment, freeze_statistics=freeze)
+    unlabelled = head.learner.unlabelled != "ignored"
+    batches = episode_batches(batch_key, train, spec, tasks, model.transform, unlabelled)
+    return _stage(method, settings, start, loss, batches, tasks, validate)

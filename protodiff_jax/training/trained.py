@@ -1,0 +1,123 @@
+"""A finished workdir, as methods and the encoders that they work on."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from protodiff_jax import hub
+from protodiff_jax.configuration import Flat, flatten, from_flat
+from protodiff_jax.data.dataset import Split
+from protodiff_jax.data.store import load_pixels
+from protodiff_jax.encoders import VECTOR_ENCODERS
+from protodiff_jax.errors import UserError, choose
+from protodiff_jax.hub.embedder import Embedder
+from protodiff_jax.hub.features import embed_split
+from protodiff_jax.methods.base import Method
+from protodiff_jax.training import build
+from protodiff_jax.training.checks import check_config
+from protodiff_jax.training.examples import batch_encoder
+from protodiff_jax.training.model import Weights
+from protodiff_jax.training.workdir import STAGE_ONE, Workdir
+
+# The keys that act only at test time, and so may differ from the ones trained with.
+TEST_TIME_KEYS = ("sampler.name", "sampler.steps", "sampler.samples", "learner.threshold")
+# Stage 1's rows, each with the entry of its weights that transforms the features.
+STAGE_ONE_ROWS = {"classifier_baseline": "", "simpleshot": "centring", "whitening": "whitening"}
+
+
+@dataclass(frozen=True, eq=False)
+class TrainedModel:
+    """What `load_model` returns.
+
+    Attributes:
+      config: what it was trained with.
+      methods: by name. Each takes the features of its own `embedder`.
+      default: the name of the config's last method.
+      fingerprint: changes with the weights.
+    """
+
+    config: ConfigDict
+    methods: dict[str, Method]
+    default: str
+    fingerprint: str
+    _weights: dict[str, Weights]
+
+    def encoder_stage(self, method: str) -> str:
+        """The stage that trained a method's encoder."""
+        choose(self.methods, method, "method for this workdir")
+        return STAGE_ONE if method in STAGE_ONE_ROWS or build.is_frozen(self.config) else method
+
+    def encode(self, method: str, examples: np.ndarray) -> np.ndarray:
+        """A method's features of stored examples, as `load_examples` gives them."""
+        weights = self._weights[self.encoder_stage(method)]
+        return batch_encoder(build.encoder(self.config), weights)(examples)
+
+    def embedder(self, method: str | None = None) -> Embedder:
+        """The encoder of a method; of the default one if none is named."""
+        config, stage = self.config, self.encoder_stage(method or self.default)
+        if build.is_pretrained(config):
+            return hub.load_pretrained(config.encoder.name)
+        prepare = _refuse_images if takes_vectors(config) else build.pixels(config).prepare
+        encode = batch_encoder(build.encoder(config), self._weights[stage])
+        return Embedder(config.encoder.name, f"{self.fingerprint}-{stage}", prepare, encode)
+
+
+def takes_vectors(config: ConfigDict) -> bool:
+    """Whether the config's examples are vectors, and not images."""
+    return config.encoder.name in VECTOR_ENCODERS
+
+
+def _refuse_images(_: object) -> np.ndarray:
+    raise UserError("This workdir was trained on vectors, and cannot encode images.")
+
+
+def load_examples(config: ConfigDict, split: Split) -> np.ndarray:
+    """What the config's own encoder reads: pixels, vectors, or a pretrained model's features."""
+    name = config.encoder.name
+    if takes_vectors(config) != (split.vectors is not None):
+        raise UserError(
+            f"The encoder {name} cannot read the {split.name} split's "
+            + ("images. Give vectors, or choose an image encoder." if split.read else "vectors. ")
+            + ("" if split.read else "Give images, or set --config.encoder.name=identity.")
+        )
+    if split.vectors is not None:
+        return np.asarray(split.vectors, np.float32)
+    if build.is_pretrained(config):
+        return embed_split(hub.load_pretrained(name), split)
+    return load_pixels(split, build.pixels(config))
+
+
+def cosine_method(config: ConfigDict, name: str, whitening: Weights) -> Method:
+    """Cosine to the class means, after a transform from `whitening.py`."""
+    head = build.model(config, "meta_baseline").head
+    log_temperature = np.log(np.float32(config.learner.temperature))
+    weights = {"params": {"learner": {"log_temperature": log_temperature}}, "whitening": whitening}
+    return head.method(name, weights, "classifier_baseline" if whitening else None)
+
+
+def load_model(workdir: str | os.PathLike[str], overrides: Flat | None = None) -> TrainedModel:
+    """Loads every method of a finished workdir. `overrides` may change the test-time keys."""
+    folder = Workdir(Path(workdir))
+    for key in overrides or {}:
+        if key not in TEST_TIME_KEYS:
+            raise UserError(f"{key} is fixed by training. Change only {', '.join(TEST_TIME_KEYS)}.")
+    config = from_flat(flatten(folder.config()) | (overrides or {}))
+    check_config(config)
+    stages = build.stage_names(config)
+    weights = {stage: folder.load_weights(stage)[0] for stage in stages}
+    methods, baseline = {}, None
+    if STAGE_ONE in weights:
+        for name, entry in STAGE_ONE_ROWS.items():
+            methods[name] = cosine_method(config, name, weights[STAGE_ONE].get(entry, {}))
+        baseline = "classifier_baseline"
+    for name in config.methods:
+        methods[name] = build.model(config, name).head.method(name, weights[name], baseline)
+        baseline = config.methods[0]
+    digest = hashlib.sha256(repr((build.pixels(config), config.data.image_size)).encode())
+    for stage in stages:
+        digest.update(folder.weights_path(stage).read_bytes())
+    return TrainedModel(config, methods, config.methods[-1], digest.hexdigest()[:32], weights)

@@ -1,0 +1,132 @@
+"""The folder that holds one experiment. docs/training.md lists its files."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+from protodiff_jax.configuration import Flat, Request, flatten, from_flat
+from protodiff_jax.errors import UserError
+from protodiff_jax.files import atomic_path, check_format, read_json, write_json
+from protodiff_jax.training.model import Weights
+
+FORMAT = 1
+STAGE_ONE = "pretrain"
+_MAY_GROW = ("pretrain.steps", "episodic.steps")
+logger = logging.getLogger(__name__)
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Workdir:
+    """Reads and writes a workdir. Nothing in it depends on where it lies."""
+
+    path: Path
+
+    @property
+    def results(self) -> Path:
+        return self.path / "results.json"
+
+    @property
+    def _description(self) -> Path:
+        return self.path / "config.json"
+
+    def exists(self) -> bool:
+        """Whether an experiment was started here."""
+        return self._description.is_file()
+
+    def description(self) -> Record:
+        """The contents of `config.json`."""
+        if not self.exists():
+            raise UserError(
+                f"{self.path} is not a workdir: it has no config.json. "
+                "Give the folder that `protodiff train` wrote."
+            )
+        return read_json(self._description, FORMAT)
+
+    def describe(self, description: Record) -> None:
+        """Writes `config.json`."""
+        write_json(self._description, {"format": FORMAT, **description})
+
+    def config(self) -> ConfigDict:
+        """The stored config. Keys that it predates take their defaults."""
+        return from_flat(self.description()["config"])
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other runs out. The system drops the lock when its holder dies."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout as error:
+            raise UserError(
+                f"Another run is using {self.path}. Wait for it, or choose another --workdir."
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def reconcile(self, request: Request) -> ConfigDict:
+        """The config to run here: the stored one, with any more steps that were asked for."""
+        if not self.exists():
+            return request.config
+        stored, asked = self.description(), flatten(request.config)
+        merged: Flat = flatten(from_flat(stored["config"]))
+        differences = []
+        for key, value in asked.items():
+            if value == merged[key]:
+                continue
+            left_alone = value == request.defaults[key] and stored["name"] == request.name
+            if left_alone and stored["config"].get(key) == stored["defaults"].get(key):
+                logger.warning("The default of %s has changed; keeping %r.", key, merged[key])
+            elif key in _MAY_GROW and value > merged[key] > 0:
+                merged[key] = value
+            else:
+                differences.append(f"{key} (there {merged[key]!r}, here {value!r})")
+        if differences:
+            raise UserError(
+                f"{self.path} holds another experiment. These keys differ: "
+                f"{'; '.join(differences)}. Choose another --workdir."
+            )
+        return from_flat(merged)
+
+    def weights_path(self, stage: str) -> Path:
+        """Where a finished stage's best weights are."""
+        return self.path / "weights" / f"{stage}.safetensors"
+
+    def save_weights(self, stage: str, weights: Weights, record: Record) -> None:
+        """Stores a finished stage, in a form that needs no Orbax and runs no code."""
+        flat = traverse_util.flatten_dict(weights, sep="/")
+        arrays = {name: np.array(array, order="C") for name, array in flat.items()}
+        metadata = {"record": json.dumps({**record, "format": FORMAT})}
+        with atomic_path(self.weights_path(stage)) as scratch:
+            scratch.write_bytes(safetensors.numpy.save(arrays, metadata))
+
+    def load_weights(self, stage: str) -> tuple[Weights, Record]:
+        """A finished stage's best weights, and its record."""
+        path = self.weights_path(stage)
+        if not path.is_file():
+            raise UserError(f"{self.path} has not finished {stage}. Run its train command again.")
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                record, names = json.loads(file.metadata()["record"]), file.keys()
+                check_format(record.get("format"), FORMAT, path)
+                arrays = {name: file.get_tensor(name) for name in names}
+        except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+            raise UserError(
+                f"{path} is damaged. Delete it and run the train command again, which rebuilds it "
+                "from the checkpoints."
+            ) from error
+        return traverse_util.unflatten_dict(arrays, sep="/"), record
