@@ -12,8 +12,9 @@ from protodiff_jax.episodes import ClassIndex, Episode, EpisodeSpec, make_task, 
 from protodiff_jax.methods.base import Method
 from protodiff_jax.prototypes import accuracy
 
-# Episodes scored at once hold at most about this many feature values, and number at most 50.
+# Episodes scored at once hold at most about this many feature values.
 _VALUES_AT_ONCE = 4_000_000
+_EPISODES_AT_ONCE = 50
 
 
 def _keys(seed: int | Array, stream: int, count: int) -> PRNGKeyArray:
@@ -24,8 +25,11 @@ def _keys(seed: int | Array, stream: int, count: int) -> PRNGKeyArray:
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def draw_episodes(index: ClassIndex, spec: EpisodeSpec, count: int, seed: int) -> Episode:
     """`count` stacked episodes. Episode n depends on the seed and n alone."""
-    keys = _keys(seed, 0, count)
-    return jax.lax.map(lambda key: sample_episode(key, index, spec), keys, batch_size=50)
+    size = min(count, _EPISODES_AT_ONCE)
+    drawn = -(-count // size) * size
+    draw = jax.vmap(lambda key: sample_episode(key, index, spec))
+    batches = jax.lax.map(draw, _keys(seed, 0, drawn).reshape(-1, size))
+    return jax.tree.map(lambda part: part.reshape(drawn, part.shape[-1])[:count], batches)
 
 
 def score_episodes(
@@ -65,7 +69,7 @@ def _score(
 
     count = len(episodes.query)
     examples = sum(part.shape[1] for part in (episodes.support, episodes.query, episodes.unlabelled))
-    most = min(50, max(1, _VALUES_AT_ONCE // (examples * max(features.shape[1], examples))))
+    most = min(_EPISODES_AT_ONCE, max(1, _VALUES_AT_ONCE // (examples * max(features.shape[1], examples))))
     # A divisor leaves no remainder, which would be compiled a second time.
     batch = max(size for size in range(1, most + 1) if count % size == 0)
     return jax.lax.map(score_one, (_keys(seed, 1, count), episodes), batch_size=batch)
