@@ -54,33 +54,31 @@ def scores_path(results: Path) -> Path:
 
 def compare(
     methods: Sequence[Method],
-    features: Callable[[str], np.ndarray],
+    features: Callable[[Method], np.ndarray],
     protocol: Protocol,
     encoder: str,
     seen_classes: bool = False,
 ) -> Comparison:
-    """Scores each method, on `features(its name)`, over one set of episodes."""
+    """Scores each method, on `features(method)`, over one set of episodes.
+
+    Scores go by the method's name; those of a second method of that name, by `name:setting`.
+    """
     split, spec = protocol.split, protocol.spec
     check_episodes(split, spec)
     index = index_classes(split.labels, split.groups)
     episodes = draw_episodes(index, spec, protocol.episodes, protocol.seed)
     transductive = protocol.setting == "transductive"
-    scores = {
-        method.name: score_episodes(
-            method,
-            features(method.name),
-            episodes,
-            spec,
-            seed=protocol.seed,
-            transductive=transductive,
+    scores: dict[str, np.ndarray] = {}
+    for method in tqdm(methods, "Testing", unit="method", leave=False, disable=None):
+        key = f"{method.name}:{protocol.setting}" if method.name in scores else method.name
+        scores[key] = score_episodes(
+            method, features(method), episodes, spec, seed=protocol.seed, transductive=transductive
         )
-        for method in tqdm(methods, "Testing", unit="method", leave=False)
-    }
     rows = []
-    for method in methods:
-        accuracy, interval = mean_and_interval(scores[method.name])
+    for method, own in zip(methods, scores.values(), strict=True):
+        accuracy, interval = mean_and_interval(own)
         baseline = method.baseline if method.baseline in scores else None
-        gain = mean_and_interval(scores[method.name] - scores[baseline]) if baseline else None
+        gain = mean_and_interval(own - scores[baseline]) if baseline else None
         rows.append(
             {
                 "method": method.name,

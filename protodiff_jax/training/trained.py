@@ -82,7 +82,7 @@ def load_examples(config: ConfigDict, split: Split) -> np.ndarray:
         raise UserError(
             f"The encoder {name} cannot read the {split.name} split's "
             + ("images. Give vectors, or choose an image encoder." if split.read else "vectors. ")
-            + ("" if split.read else "Give images, or set --config.encoder.name=identity.")
+            + ("" if split.read else "Give images, or choose the encoder `identity`.")
         )
     if split.vectors is not None:
         return np.asarray(split.vectors, np.float32)
