@@ -26,22 +26,38 @@ class Pool:
         rows = _first_rows(self.split, per_class)
         return self if rows is None else Pool(first_examples(self.split, per_class), self.values[rows])
 
+    def labelled(self, share: float) -> "Pool":
+        """Only the examples whose labels an episode with this `labelled_share` may read."""
+        if share >= 1:
+            return self
+        split = self.split
+        counts = np.round(np.float32(share) * np.bincount(split.labels).astype(np.float32))
+        rows = np.flatnonzero(_ranks(split) < counts[split.labels])
+        return Pool(_subset(split, rows, f"share{share}"), self.values[rows])
+
+
+def _ranks(split: Split) -> np.ndarray:
+    return np.arange(len(split.labels)) - np.searchsorted(split.labels, split.labels)
+
 
 def _first_rows(split: Split, per_class: int) -> np.ndarray | None:
-    ranks = np.arange(len(split.labels)) - np.searchsorted(split.labels, split.labels)
+    ranks = _ranks(split)
     return np.flatnonzero(ranks < per_class) if 0 < per_class <= ranks.max() else None
 
 
 def first_examples(split: Split, per_class: int) -> Split:
     """The split with only each class's first so many examples; with all of them for 0."""
-    rows, read = _first_rows(split, per_class), split.read
-    if rows is None:
-        return split
+    rows = _first_rows(split, per_class)
+    return split if rows is None else _subset(split, rows, f"first{per_class}")
+
+
+def _subset(split: Split, rows: np.ndarray, tag: str) -> Split:
+    read = split.read
     return dataclasses.replace(
         split,
         labels=split.labels[rows],
         paths=tuple(split.paths[row] for row in rows),
-        fingerprint=f"{split.fingerprint}-first{per_class}",
+        fingerprint=f"{split.fingerprint}-{tag}",
         read=read and (lambda row: read(int(rows[row]))),
         vectors=None if split.vectors is None else split.vectors[rows],
     )

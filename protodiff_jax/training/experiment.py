@@ -151,7 +151,8 @@ def recipe(config: ConfigDict, stage: str) -> Flat:
         ignored += ("seed", "episod", "learner.", "evaluation.", "encoder.frozen")
     if stage == STAGE_ONE or build.model(config, stage).head.generator is None:
         ignored += ("generator.", "overfit.")
-    return {key: value for key, value in flatten(config).items() if not key.startswith(ignored)}
+    kept = {key: value for key, value in flatten(config).items() if not key.startswith(ignored)}
+    return kept | {"episodic.labelled_share": config.episodic.labelled_share}
 
 
 class _Experiment:
@@ -170,6 +171,7 @@ class _Experiment:
         # Decoding every split now finds an unreadable test image before training, not after.
         pools = {name: Pool(split, load_examples(config, split)) for name, split in parts.items()}
         self.pool = with_rotations(pools["train"]) if config.data.rotations else pools["train"]
+        self.labelled = self.pool.labelled(build.train_spec(config).labelled_share)
         held_out = pools["val"].first(config.evaluation.validation_examples)
         self.validation = stages.Validation(config, held_out)
 
@@ -179,7 +181,7 @@ class _Experiment:
         if build.has_stage_one(config):
             origin = self._finish(STAGE_ONE, lambda: self._pretrain(sizes["pretrain.batch"]))
             if "whitening" not in origin:
-                origin |= stages.feature_transforms(config, origin, self.pool, self.validation)
+                origin |= stages.feature_transforms(config, origin, self.labelled, self.validation)
                 self.folder.save_weights(STAGE_ONE, origin, self.folder.load_weights(STAGE_ONE)[1])
 
         @functools.cache
@@ -204,7 +206,8 @@ class _Experiment:
     def _pretrain(self, batch: int) -> tuple[Weights, Record]:
         if not build.learns_encoder(self.config):
             return {}, {}
-        return self._run(stages.stage_one(self.config, self.pool, self.validation, batch), STAGE_ONE)
+        stage = stages.stage_one(self.config, self.labelled, self.validation, batch)
+        return self._run(stage, STAGE_ONE)
 
     def _run(self, stage: Stage, line: str) -> tuple[Weights, Record]:
         root = self.folder.path
