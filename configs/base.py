@@ -31,6 +31,7 @@ def get_config() -> ConfigDict:
     """Meta-Baseline and ProtoDiff on a ResNet-12, 5-way 1-shot."""
     config = ConfigDict()
     config.seed = 0
+    config.quick_compile = False  # compile several times as fast, into code that runs slowly
     # Each is trained in turn from stage 1's encoder, and the first is the others' baseline. A name
     # joins a learner, a generator and `mlti` with "+"; the learner is meta_baseline unless named.
     config.methods = ("meta_baseline", "protodiff")
@@ -109,8 +110,10 @@ def get_config() -> ConfigDict:
         "mlp_width": 512,
         "dropout": 0.1,
         "gates": True,
-        "decode": True,
+        "decode": False,
         "context": True,
+        "memory": True,  # the condition also recalls the training classes, if there is a stage 1
+        "condition": "vanilla",  # vanilla, none or embedding
         "residual": True,
         "signal_scale": 1.0,
         "beta": 1.0,
@@ -123,6 +126,7 @@ def get_config() -> ConfigDict:
         "name": "ddim",  # ddim, ancestral or feedback
         "steps": 1,
         "samples": 1,
+        "latent_scale": 0.0,  # the standard deviation of the latent of `vae` and `flow`
     }
     config.evaluation = {
         "episodes": 2000,
@@ -140,8 +144,9 @@ def paper_stage_two(config: ConfigDict) -> None:
     config.overfit.update(steps=10)
     config.generator.update(layers=12, width=512, heads=16, mlp_width=512, beta=10.0)
     config.generator.update(gates=False, decode=True, context=False, signal_scale=0.0)
+    config.generator.update(memory=False)
     config.generator.update(schedule="paper", classify_from_noise=False)
-    config.sampler.update(name="ddim", steps=10, samples=1)
+    config.sampler.update(name="ddim", steps=10, samples=1, latent_scale=1.0)
 
 
 def paper(config: ConfigDict) -> None:
@@ -158,6 +163,7 @@ def small_generator(config: ConfigDict) -> None:
 
 def smoke(config: ConfigDict) -> None:
     """Every stage, with checkpoints, in under a minute. The accuracy means nothing."""
+    config.quick_compile = True
     config.data.update(store_size=16, image_size=16, examples_per_class=20)
     config.encoder.update(widths=(8, 8))
     if config.encoder.name.startswith("resnet"):

@@ -4,26 +4,31 @@ import jax
 import jax.numpy as jnp
 from einops import rearrange
 from flax import linen as nn
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from protodiff_jax.generators.memory import recall
 from protodiff_jax.prototypes import unit
 
 Vectors = Float[Array, "way slot dim"]
 Signal = Float[Array, "row dim"]
 Condition = Float[Array, "row token dim"]
+Forgotten = Bool[Array, " classes"] | None
 
 
 class Generator(nn.Module):
     """Turns vanilla prototypes v into a guess at the overfitted ones z*.
 
     This class maps prototypes to and from the signal. A subclass models the signal given the
-    condition, one row for each slot of each class, and starts out predicting zero.
+    condition, one row for each slot of each class, and starts out predicting zero. Where the
+    parameters hold a `memory` of the training classes' means, which is never trained, the
+    condition includes what the prototype recalls from it.
 
     Attributes:
       residual: the signal is z* − v, and else z* itself.
       signal_scale: if positive, the signal is measured in this share of v's root mean square, and
         the condition is scaled to unit variance. Zero leaves both in the features' units.
       context: the condition also holds two summaries of the task's other prototypes.
+      condition: one of `conditions.CONDITIONS`, which the condition passes through last.
       beta: the weight of the generator's own loss beside the queries' cross-entropy.
       samples: how many sets of prototypes `sample` draws.
     """
@@ -31,6 +36,7 @@ class Generator(nn.Module):
     residual: bool
     signal_scale: float
     context: bool
+    condition: nn.Module
     beta: float
     samples: int
 
@@ -43,10 +49,14 @@ class Generator(nn.Module):
         raise NotImplementedError
 
     def __call__(
-        self, key: PRNGKeyArray, vanilla: Vectors, overfitted: Vectors
+        self,
+        key: PRNGKeyArray,
+        vanilla: Vectors,
+        overfitted: Vectors,
+        forgotten: Forgotten = None,
     ) -> tuple[Vectors, Array]:
         """For training: prototypes to classify with, and the weighted loss."""
-        origin, size, condition = self._frame(vanilla)
+        origin, size, condition = self._frame(vanilla, forgotten)
         signal = jax.lax.stop_gradient((overfitted - origin) / size)
         estimate, loss = self.fit(key, signal.reshape(len(condition), -1), condition)
         return origin + size * estimate.reshape(vanilla.shape), self.beta * loss
@@ -59,7 +69,9 @@ class Generator(nn.Module):
         )
         return origin + size * signals.reshape(-1, *vanilla.shape)
 
-    def _frame(self, vanilla: Vectors) -> tuple[Vectors, Array | float, Condition]:
+    def _frame(
+        self, vanilla: Vectors, forgotten: Forgotten = None
+    ) -> tuple[Vectors, Array | float, Condition]:
         size: Array | float = 1.0
         own = vanilla
         if self.signal_scale:
@@ -71,5 +83,9 @@ class Generator(nn.Module):
             cosines = jnp.einsum("asd,bsd->sab", unit(own), unit(own))
             tokens.append(jnp.einsum("ab,bsd->asd", others, own))
             tokens.append(4 * jnp.einsum("sab,bsd->asd", others * cosines, own))
+        if self.has_variable("params", "memory"):
+            memory = jax.lax.stop_gradient(self.get_variable("params", "memory"))
+            recalled = recall(vanilla, memory.reshape(-1, *vanilla.shape[1:]), forgotten)
+            tokens.extend(recalled * jnp.sqrt(jnp.square(own).sum(-1, keepdims=True) + 1e-12))
         condition = rearrange(tokens, "token way slot dim -> (way slot) token dim")
-        return vanilla if self.residual else jnp.zeros_like(vanilla), size, condition
+        return vanilla if self.residual else jnp.zeros_like(vanilla), size, self.condition(condition)

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from protodiff_jax.generators.base import Condition, Generator, Signal
+from protodiff_jax.generators.perceptron import PerceptronGenerator
 from protodiff_jax.generators.transformer import Transformer
 
 
@@ -12,13 +13,25 @@ class Regressor(Generator):
 
     network: Transformer
 
-    def predict(self, condition: Condition, train: bool) -> Signal:
-        """The one estimate of the signal."""
-        return self.network(condition, None, train)
-
     def fit(self, key: PRNGKeyArray, signal: Signal, condition: Condition) -> tuple[Signal, Array]:
-        estimate = self.predict(condition, train=True)
-        return estimate, jnp.square(estimate - signal).mean()
+        return _with_error(self.network(condition, None, True), signal)
 
     def draw(self, key: PRNGKeyArray, condition: Condition) -> Signal:
-        return self.predict(condition, train=False)
+        return self.network(condition, None, False)
+
+
+class MLPRegressor(PerceptronGenerator):
+    """An MLP of the denoiser's size, trained by squared error."""
+
+    def setup(self) -> None:
+        self.network = self.perceptron(self.layers)
+
+    def fit(self, key: PRNGKeyArray, signal: Signal, condition: Condition) -> tuple[Signal, Array]:
+        return _with_error(self.network(condition, True)[0], signal)
+
+    def draw(self, key: PRNGKeyArray, condition: Condition) -> Signal:
+        return self.network(condition, False)[0]
+
+
+def _with_error(estimate: Signal, signal: Signal) -> tuple[Signal, Array]:
+    return estimate, jnp.square(estimate - signal).mean()

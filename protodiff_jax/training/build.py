@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
@@ -15,6 +16,7 @@ from protodiff_jax.encoders.vectors import Identity
 from protodiff_jax.episodes import EpisodeSpec
 from protodiff_jax.errors import UserError, choose
 from protodiff_jax.generators import GENERATORS
+from protodiff_jax.generators.conditions import CONDITIONS
 from protodiff_jax.generators.transformer import Transformer
 from protodiff_jax.learners import LEARNERS
 from protodiff_jax.training.model import Encoder, Head, Model
@@ -106,6 +108,8 @@ def model(config: ConfigDict, method: str) -> Model:
         options = config.generator.to_dict() | {"dtype": DTYPES[config.encoder.dtype]}
         options |= {"sampler": config.sampler.name, "sampler_steps": config.sampler.steps}
         options |= {"samples": config.sampler.samples, "network": _construct(Transformer, options)}
+        options["latent_scale"] = config.sampler.latent_scale
+        options["condition"] = choose(CONDITIONS, options["condition"], "generator condition")()
         generator = _construct(kind, options)
     overfit = config.overfit.to_dict()
     frozen_rate = overfit.pop("frozen_learning_rate")
@@ -127,6 +131,10 @@ def train_spec(config: ConfigDict) -> EpisodeSpec:
     return dataclasses.replace(test_spec(config), **changes)
 
 
+def _all_but_memory(params: Any) -> Any:
+    return jax.tree.map_with_path(lambda path, _: path[-1].key != "memory", params)
+
+
 def optimizer(stage: ConfigDict) -> optax.GradientTransformation:
     """A stage's optimizer, for weights whose top level names the model's parts."""
     steps, warmup = max(stage.steps, 1), int(stage.warmup * stage.steps)
@@ -142,7 +150,7 @@ def optimizer(stage: ConfigDict) -> optax.GradientTransformation:
     rates = {True: optax.scale(stage.learning_rate), False: optax.scale(head_rate)}
     return optax.chain(
         optax.clip_by_global_norm(stage.clip) if stage.clip else optax.identity(),
-        optax.add_decayed_weights(stage.weight_decay),
+        optax.add_decayed_weights(stage.weight_decay, _all_but_memory),
         choose(_OPTIMIZERS, stage.optimizer, "optimizer")(),
         optax.partition(rates, lambda params: {part: part == "encoder" for part in params}),
         optax.scale_by_learning_rate(optax.join_schedules([ramp, after_warmup], [warmup])),

@@ -19,12 +19,16 @@ from protodiff_jax.hub.features import embed_split
 from protodiff_jax.methods.base import Method
 from protodiff_jax.training import build
 from protodiff_jax.training.checks import check_config
-from protodiff_jax.training.examples import batch_encoder
+from protodiff_jax.training.examples import Pool, batch_encoder
+from protodiff_jax.training.features import pool_features
 from protodiff_jax.training.model import Weights
 from protodiff_jax.training.workdir import STAGE_ONE, Workdir
 
 # The keys that act only at test time, and so may differ from the ones trained with.
-TEST_TIME_KEYS = ("sampler.name", "sampler.steps", "sampler.samples", "learner.threshold")
+TEST_TIME_KEYS = (
+    *(f"sampler.{key}" for key in ("name", "steps", "samples", "latent_scale")),
+    "learner.threshold",
+)
 # Stage 1's rows, each with the entry of its weights that transforms the features.
 STAGE_ONE_ROWS = {"classifier_baseline": "", "simpleshot": "centring", "whitening": "whitening"}
 
@@ -55,6 +59,11 @@ class TrainedModel:
         """A method's features of stored examples, as `load_examples` gives them."""
         weights = self._weights[self.encoder_stage(method)]
         return batch_encoder(build.encoder(self.config), weights)(examples)
+
+    def features(self, method: str, split: Split) -> np.ndarray:
+        """A method's features of a whole split."""
+        pool = Pool(split, load_examples(self.config, split))
+        return pool_features(self.config, self._weights[self.encoder_stage(method)], pool)
 
     def embedder(self, method: str | None = None) -> Embedder:
         """The encoder of a method; of the default one if none is named."""
