@@ -14,12 +14,18 @@ def frequency_encoding(times: Array, width: int) -> Float[Array, "... width"]:
     return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
 
 
+def inner_products(vectors: Float[Array, "row token dim"]) -> Float[Array, "row token token"]:
+    """Each vector as its mean product with the others: all that a rotation leaves unchanged."""
+    return jnp.arcsinh((vectors[:, :, None] * vectors[:, None]).mean(-1))
+
+
 class Transformer(nn.Module):
     """Reads a few vectors as tokens, each with a position embedding, and decodes the first.
 
     The decoder starts at zero. With `gates` it also emits a weight for each input vector and adds
     their weighted sum: a path that knows no coordinates, so it carries over to unseen classes.
-    Without `decode`, that path is the only one.
+    Without `decode` that path is the only one, and the tokens are the vectors' inner products, so
+    the network cannot tell the training classes by their coordinates, and cannot memorise them.
     """
 
     layers: int
@@ -37,7 +43,8 @@ class Transformer(nn.Module):
     ) -> Float[Array, "row dim"]:
         _, count, dim = vectors.shape
         embed = nn.DenseGeneral  # One map a token: the signal and the condition differ in kind.
-        tokens = [embed(self.width, name=f"embed_{n}")(vectors[:, n]) for n in range(count)]
+        inputs = vectors if self.decode else inner_products(vectors)
+        tokens = [embed(self.width, name=f"embed_{n}")(inputs[:, n]) for n in range(count)]
         if times is not None:
             tokens.append(embed(self.width, name="time")(frequency_encoding(times, self.width)))
         positions = self.param("positions", nn.initializers.normal(0.02), (len(tokens), self.width))

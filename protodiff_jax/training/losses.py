@@ -103,7 +103,11 @@ def episodic_loss(
         extra, diagnostics = 0.0, {}
         if head.generator and target is not None:
             vanilla, variables = prototypes.vectors, {"params": params["generator"]}
-            generated: Any = head.generator.apply(variables, noise_key, vanilla, target, rngs=rngs[1])
+            remembered = jnp.arange(len(params["generator"].get("memory", ())))
+            forgotten = (remembered[:, None] == episode.support_classes).any(1)
+            generated: Any = head.generator.apply(
+                variables, noise_key, vanilla, target, forgotten, rngs=rngs[1]
+            )
             prototypes, extra = prototypes._replace(vectors=generated[0]), generated[1]
             diagnostics = {
                 "generator_loss": extra,

@@ -79,14 +79,17 @@ class Head:
         variables = {"params": params.get("learner", {})}
         return self.learner.apply(variables, *arguments, method=function, **options)
 
-    def init(self, key: PRNGKeyArray, task: Task) -> Tree:
-        """Fresh weights for tasks like this one."""
+    def init(self, key: PRNGKeyArray, task: Task, memory: Array | None = None) -> Tree:
+        """Fresh weights for tasks like this one. A generator keeps the `memory` of class means."""
         learner_key, generator_key = jax.random.split(key)
         variables = self.learner.init(learner_key, task, task.support, task.support_labels)
         params = {"learner": variables.get("params", {})}
         if self.generator:
             vectors = self.learn(params, "prototypes", task).vectors
-            variables = self.generator.init(generator_key, generator_key, vectors, vectors)
+            given = {} if memory is None else {"params": {"memory": jnp.asarray(memory)}}
+            _, variables = self.generator.apply(
+                given, generator_key, vectors, vectors, rngs=generator_key, mutable="params"
+            )
             params["generator"] = variables["params"]
         return params
 
