@@ -48,6 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(words: list[str]) -> None:
     name = "train" if words[0].startswith("-") or "=" in words[0] else words.pop(0)
+    if not sys.stderr.isatty():  # A log keeps every redrawing of a progress bar.
+        os.environ.setdefault("TQDM_MININTERVAL", "60")
+        os.environ.setdefault("TQDM_MAXINTERVAL", "60")
     summary = choose(COMMANDS, name, "command")
     command = importlib.import_module(f"{__name__}.{name}")
     parser = argparse.ArgumentParser(f"protodiff {name}", description=summary, allow_abbrev=False)

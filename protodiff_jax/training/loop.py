@@ -53,7 +53,7 @@ def run_stage(stage: Stage, folder: Path, events: Path) -> tuple[Weights, checkp
     """
     run = _Run(stage, folder)
     start = int(run.state.step)
-    bar = tqdm(desc=stage.name, total=stage.steps, initial=start, unit="step", mininterval=1)
+    bar = tqdm(desc=stage.name, total=stage.steps, initial=start, unit="step")
     writer = SummaryWriter(str(events), purge_step=start + 1)
     with bar, writer, _stop_requests() as stop, ThreadPoolExecutor(1) as loader:
         if not run.record["validation"]:
