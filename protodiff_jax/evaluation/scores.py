@@ -1,6 +1,7 @@
 """Scores a method on many episodes of features, each encoded once."""
 
 import functools
+import time
 
 import jax
 import jax.numpy as jnp
@@ -45,8 +46,22 @@ def score_episodes(
 
     Weights that `method` holds in a `jax.tree_util.Partial` can change without recompilation.
     """
-    fit, score = (f if isinstance(f, Partial) else Partial(f) for f in (method.fit, method.score))
-    return np.asarray(_score(fit, score, features, episodes, seed, spec, transductive))
+    return np.asarray(_score(*_functions(method), features, episodes, seed, spec, transductive))
+
+
+def timed_scores(
+    method: Method, features: ArrayLike, episodes: Episode, spec: EpisodeSpec, *, seed: int = 0
+) -> tuple[np.ndarray, float, float]:
+    """`score_episodes`, with its seconds of wall time and of CPU time, compilation left out."""
+    inputs = jax.block_until_ready((*_functions(method), jnp.asarray(features), episodes, seed))
+    compiled = _score.lower(*inputs, spec, False).compile()
+    wall, processor = time.perf_counter(), time.process_time()
+    scores = np.asarray(compiled(*inputs))
+    return scores, time.perf_counter() - wall, time.process_time() - processor
+
+
+def _functions(method: Method) -> list[Partial]:
+    return [f if isinstance(f, Partial) else Partial(f) for f in (method.fit, method.score)]
 
 
 @functools.partial(jax.jit, static_argnums=(5, 6))

@@ -1,0 +1,54 @@
+"""`protodiff sweep`."""
+
+import argparse
+import contextlib
+from pathlib import Path
+
+from protodiff_jax.cli.train import add_experiment_arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_experiment_arguments(parser)
+    parser.add_argument("--shots", type=_numbers, default=(), metavar="K,...", help="default: 1,5")
+    parser.add_argument(
+        "--seeds",
+        type=_numbers,
+        default=(),
+        metavar="SEED,...",
+        help="default: 0,1,2, or 0 with :cpu and :smoke",
+    )
+    parser.add_argument(
+        "--split", choices=("test", "val"), default="test", help="use val to choose settings"
+    )
+
+
+def _numbers(text: str) -> list[int]:
+    try:
+        return [int(word) for word in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"give whole numbers, as in 1,5, not {text!r}") from None
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from protodiff_jax.sweeps import load_sweep
+
+    sweep = load_sweep(arguments.config, arguments.overrides, arguments.shots, arguments.seeds)
+
+    from protodiff_jax.reporting.ablations import markdown, write_ablation
+    from protodiff_jax.training.compilation import quick_compilation
+    from protodiff_jax.training.sweep import run_sweep
+
+    workdir = arguments.workdir or Path("runs") / _default_name(arguments.config)
+    source = (arguments.data, arguments.splits)
+    quick = all(ablation.config.quick_compile for ablation in sweep.values())
+    with quick_compilation() if quick else contextlib.nullcontext():
+        for name, result in run_sweep(sweep, workdir, *source, arguments.split, arguments.reuse):
+            write_ablation(workdir, name, result)
+            print(markdown(result), flush=True)
+
+
+def _default_name(spec: str) -> str:
+    """Ablations of one scale share a workdir, and so their runs."""
+    location, _, words = Path(spec).name.partition(":")
+    scales = [word for word in words.split(",") if word in ("cpu", "paper", "smoke")]
+    return "-".join([Path(location).stem, *scales])

@@ -1,0 +1,149 @@
+"""An ablation's results as Markdown, CSV, LaTeX and a plot."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from protodiff_jax.evaluation.results import plus_minus
+from protodiff_jax.files import write_json, write_text
+from protodiff_jax.reporting.figures import COLOURS, GREY, new_figure, save_figure
+from protodiff_jax.reporting.tables import write_csv
+
+FORMAT = 1
+KIND = "ablation"
+Result = dict[str, Any]
+_CSV_COLUMNS = (
+    *("setting", "series", "method", "shot", "accuracy", "ci95", "gain", "gain_ci95"),
+    *("seed_sd", "episodes", "ms", "cpu_ms", "untrained", "published"),
+)
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    "†": r"$\dagger$",
+    "λ": r"$\lambda$",
+    "σ": r"$\sigma$",
+    "β": r"$\beta$",
+}
+
+
+def write_ablation(folder: Path, name: str, result: Result) -> None:
+    """Writes `<name>` with the endings json, md, csv, tex and png."""
+    write_json(folder / f"{name}.json", {"format": FORMAT, "kind": KIND, **result})
+    write_text(folder / f"{name}.md", markdown(result))
+    write_text(folder / f"{name}.tex", latex(result))
+    cells = [[row[column] for column in _CSV_COLUMNS] for row in result["rows"]]
+    write_csv(folder / f"{name}.csv", _CSV_COLUMNS, cells)
+    save_figure(plot(result), folder / f"{name}.png")
+
+
+def _distinct(rows: list[Result], key: str) -> list[Any]:
+    return list(dict.fromkeys(row[key] for row in rows))
+
+
+def table(result: Result) -> list[list[str]]:
+    """A header, and a line for each setting, with its shots side by side. No column is empty."""
+    rows = result["rows"]
+    lines = list(dict.fromkeys((row["series"], row["setting"]) for row in rows))
+    columns = [
+        ["Series", *(series for series, _ in lines)],
+        [result["title"], *(s for _, s in lines)],
+    ]
+    for shot in _distinct(rows, "shot"):
+        cells = [_cells(row) for row in rows if row["shot"] == shot]
+        header = (f"{shot}-shot", "Gain", "SD of seeds", "ms a task", "Paper")
+        columns += map(list, zip(header, *cells, strict=True))
+    return [*map(list, zip(*(column for column in columns if any(column[1:])), strict=True))]
+
+
+def _cells(row: Result) -> list[str]:
+    def number(key: str) -> str:
+        return "" if row[key] is None else f"{row[key]:.2f}"
+
+    accuracy = plus_minus(row["accuracy"], row["ci95"]) + " †" * bool(row["untrained"])
+    gain = plus_minus(row["gain"], row["gain_ci95"], signed=True)
+    return [accuracy, gain, number("seed_sd"), number("ms"), number("published")]
+
+
+def caption(result: Result) -> str:
+    """What the table's figures are."""
+    rows, seeds = result["rows"], len(result["seeds"])
+    text = (
+        f"Accuracy in % with its 95% interval: {result['dataset']} ({result['split']}), "
+        f"{result['way']}-way, encoder {result['encoder']}{' (frozen)' * result['frozen']}, "
+        f"{rows[0]['episodes']} episodes from {seeds} seed{'s' * (seeds > 1)}. The gain is over "
+        f"the row '{result['reference']}', on the same episodes. Times leave out the encoder."
+    )
+    if any(row["published"] for row in rows):
+        text += " The paper's figures are for its own encoder and scale."
+    if any(row["untrained"] for row in rows):
+        text += " † Validation preferred the weights from before stage 2."
+    return text
+
+
+def markdown(result: Result) -> str:
+    """The table and its caption."""
+
+    def plain(text: str) -> str:
+        return re.sub(r"[\\|`*<>\[\]]", r"\\\g<0>", " ".join(text.split()))
+
+    header, *lines = ([*map(plain, line)] for line in table(result))
+    widths = [max(3, *map(len, column)) for column in zip(header, *lines, strict=True)]
+    rule = ["-" * width for width in widths]
+    text = [f"| {' | '.join(map(str.ljust, line, widths))} |" for line in (header, rule, *lines)]
+    return "\n".join([*text, "", plain(caption(result)), ""])
+
+
+def latex(result: Result) -> str:
+    """A `table` environment, which needs the booktabs package."""
+
+    def plain(text: str) -> str:
+        return "".join(_LATEX.get(character, character) for character in " ".join(text.split()))
+
+    cells = table(result)
+    header, *lines = (" & ".join(map(plain, line)) + r" \\" for line in cells)
+    labels = 1 + any(row["series"] for row in result["rows"])
+    alignment = "l" * labels + "r" * (len(cells[0]) - labels)
+    body = [r"\toprule", header, r"\midrule", *lines, r"\bottomrule"]
+    tabular = [rf"\begin{{tabular}}{{{alignment}}}", *body, r"\end{tabular}"]
+    title = rf"\caption{{{plain(caption(result))}}}"
+    return "\n".join([r"\begin{table}", r"\centering", title, *tabular, r"\end{table}", ""])
+
+
+def plot(result: Result) -> Figure:
+    """Accuracy against the setting: a panel for each shot, and one for the paper's figures."""
+    rows, shots = result["rows"], _distinct(result["rows"], "shot")
+    settings, series = _distinct(rows, "setting"), _distinct(rows, "series")
+    published = [
+        row | {"accuracy": row["published"], "ci95": 0} for row in rows if row["published"]
+    ]
+    panels = {f"{shot}-shot": [row for row in rows if row["shot"] == shot] for shot in shots}
+    panels |= {"The paper's, 1-shot": published} if len(published) > 1 else {}
+    figure, axes = new_figure(1, len(panels), max(3.6, 0.6 * len(settings)), 3.2)
+    for panel, (title, shown) in zip(axes[0], panels.items(), strict=True):
+        for number, name in enumerate(series):
+            colour = GREY if shown is published else COLOURS[number % len(COLOURS)]
+            points = [row for row in shown if row["series"] == name]
+            shift = 0.08 * (number - (len(series) - 1) / 2)
+            places = [settings.index(row["setting"]) + shift for row in points]
+            heights, errors = ([row[key] for row in points] for key in ("accuracy", "ci95"))
+            panel.errorbar(places, heights, errors, fmt="o", ms=4, color=colour, label=name)
+            # Only numbers have an order that a line can follow.
+            numbers = [n for n, row in enumerate(points) if row["setting"][:1].isdigit()]
+            panel.plot([places[n] for n in numbers], [heights[n] for n in numbers], color=colour)
+        slanted = sum(map(len, settings)) > 28
+        style: dict[str, Any] = {"rotation": 25, "ha": "right"} if slanted else {}
+        panel.set_xticks(range(len(settings)), settings, **style)
+        panel.set(title=title, xlabel=result["title"], xlim=(-0.5, len(settings) - 0.5))
+    axes[0, 0].set_ylabel("Accuracy (%)")
+    if len(series) > 1:
+        axes[0, 0].legend(frameon=False)
+    return figure
