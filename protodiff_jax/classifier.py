@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import safetensors
 import safetensors.numpy
+from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -16,6 +17,7 @@ from protodiff_jax import labelling
 from protodiff_jax.errors import UserError
 from protodiff_jax.files import atomic_path, check_format
 from protodiff_jax.hub.inputs import embed_inputs, list_inputs
+from protodiff_jax.hub.pretrained import absolute_name
 from protodiff_jax.methods.novelty import FALSE_ALARMS, class_directions, novelty, threshold
 from protodiff_jax.sources import Name, Source, open_source
 
@@ -98,12 +100,13 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         """Each training example's probabilities, from a fit that left it out.
 
         A low one for its own class suggests a wrong label. A class's only example gets NaN. Above
-        128 examples, a tenth of them are left out at a time.
+        128 examples, each class is dealt into ten folds, and a fold is left out at a time.
         """
-        review = labelling.review(self._source().method, self._examples)
+        method, review = self._source().method, self._labeller.review
         chances = np.full((len(self._examples.labels), len(self.classes_)), np.nan)
         if review:
-            chances[review.examples] = review.probabilities
+            for rows, logits in labelling.held_out(method, self._examples):
+                chances[rows] = softmax(logits / review.temperature, axis=1)
         return chances
 
     def save(self, path: Name) -> None:
@@ -114,7 +117,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             "format": FORMAT,
             "method": self.method,
             "fitted_method": self.method_,
-            "encoder": None if self.encoder is None else os.fspath(self.encoder),
+            "encoder": None if self.encoder is None else absolute_name(self.encoder),
             "workdir": None if self.workdir is None else os.path.abspath(self.workdir),
             "fingerprint": self._fingerprint,
             "classes": self.classes_.tolist(),

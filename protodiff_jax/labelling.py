@@ -5,6 +5,7 @@ Arrays are padded to a few sizes, so that a loop over many tasks compiles only a
 
 import functools
 import logging
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -19,6 +20,8 @@ MOST_UNLABELLED = 2048
 # A support example is suspect if, held out, another class is this many times as likely as its own.
 SUSPECT_ODDS = 5.0
 _QUERY_BATCH = 128
+# The temperature is fitted on about this many held-out examples at most, to bound its memory.
+_MOST_CALIBRATING = 2048
 
 logger = logging.getLogger(__name__)
 
@@ -31,21 +34,28 @@ class Examples(NamedTuple):
     unlabelled: np.ndarray
 
 
-class Labeller(NamedTuple):
-    """A fitted method's arrays, and the temperature that calibrates its logits."""
+class Review(NamedTuple):
+    """How the support fares when held out, without the unlabelled examples.
 
-    fitted: Fitted
+    Attributes:
+      examples: how many could be held out, because their class has another.
+      accuracy: on those, in %.
+      suspects: pairs of an example and the class that suits it far better, worst first.
+      temperature: the divisor that calibrates the held-out logits.
+    """
+
+    examples: int
+    accuracy: float
+    suspects: list[tuple[int, int]]
     temperature: float
 
 
-class Review(NamedTuple):
-    """How the support fares when held out. `examples` lists those whose class has another."""
+class Labeller(NamedTuple):
+    """A fitted method's arrays, its temperature, and a review unless each class has one example."""
 
-    examples: np.ndarray
-    probabilities: np.ndarray
-    accuracy: float
-    suspects: np.ndarray
-    one_at_a_time: bool
+    fitted: Fitted
+    temperature: float
+    review: Review | None
 
 
 def spread_evenly(count: int) -> np.ndarray:
@@ -62,58 +72,63 @@ def fit(method: Method, examples: Examples) -> Labeller:
     A method that has unlabelled examples keeps its own temperature: they change its logits, and
     refitting with them for each held-out example would cost too much.
     """
-    fitted = _fit(method, _padded(examples))
-    if len(examples.unlabelled):
-        return Labeller(fitted, 1.0)
-    held, logits = _held_out(method, examples)
-    return Labeller(fitted, calibration.fit_temperature(logits, examples.labels[held]))
+    review = _review(method, examples)
+    temperature = review.temperature if review and not len(examples.unlabelled) else 1.0
+    return Labeller(_fit(method, _padded(method, examples)), temperature, review)
 
 
 def probabilities(method: Method, labeller: Labeller, queries: np.ndarray) -> np.ndarray:
     """`[query, way]`. Batches have one shape, so a query's answer is the same in any company."""
-    parts = []
-    for start in range(0, len(queries), _QUERY_BATCH):
-        batch = queries[start : start + _QUERY_BATCH]
-        logits = _score(method, labeller.fitted, _pad(batch, _QUERY_BATCH))
-        parts.append(np.asarray(logits, float)[: len(batch)])
-    return softmax(np.concatenate(parts) / labeller.temperature, axis=1)
+    logits = np.concatenate([logits for _, logits in _logits(method, labeller.fitted, queries)])
+    return softmax(logits / labeller.temperature, axis=1)
 
 
-def review(method: Method, examples: Examples) -> Review | None:
-    """Classifies each support example from the others, without the unlabelled examples.
-
-    Returns None if every class has one example.
-    """
-    held, logits = _held_out(method, examples._replace(unlabelled=examples.unlabelled[:0]))
-    if not len(held):
-        return None
-    labels = examples.labels[held]
-    logits = logits / calibration.fit_temperature(logits, labels)
-    log_odds = logits.max(axis=1) - logits[np.arange(len(held)), labels]
-    worst_first = np.argsort(-log_odds, kind="stable")
-    return Review(
-        held,
-        softmax(logits, axis=1),
-        float(100 * (logits.argmax(axis=1) == labels).mean()),
-        worst_first[log_odds[worst_first] >= np.log(SUSPECT_ODDS)],
-        len(examples.labels) <= calibration.LEAVE_ONE_OUT_LIMIT,
-    )
-
-
-def _held_out(method: Method, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+def held_out(method: Method, examples: Examples) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields support examples' numbers, and their logits from a fit that left them out."""
     folds = calibration.assign_folds(examples.support, examples.labels)
-    held = np.flatnonzero(folds >= 0)
-    if not len(held):
-        return held, np.zeros((0, examples.labels.max() + 1))
-    task = _padded(examples)
-    padded_folds = _pad(folds.astype(np.int32) + 1, len(task.support)) - 1
-    return held, np.asarray(_hold_out(method, task, padded_folds))[held]
+    task = _padded(method, examples._replace(unlabelled=examples.unlabelled[:0]))
+    for fold in range(folds.max() + 1):
+        kept = _pad(folds != fold, len(task.support))
+        fitted, rows = _fit(method, task._replace(support_mask=kept)), np.flatnonzero(folds == fold)
+        for part, logits in _logits(method, fitted, examples.support[rows]):
+            yield rows[part], logits
 
 
-def _padded(examples: Examples) -> Task:
+def _review(method: Method, examples: Examples) -> Review | None:
+    summaries, sample, sampled = [], [], 0
+    for rows, logits in held_out(method, examples):
+        own = logits[np.arange(len(rows)), examples.labels[rows]]
+        summaries.append((rows, logits.argmax(axis=1), logits.max(axis=1) - own))
+        if sampled < _MOST_CALIBRATING:
+            sample.append(logits)
+            sampled += len(rows)
+    if not summaries:
+        return None
+    rows, likeliest, shortfalls = map(np.concatenate, zip(*summaries, strict=True))
+    labels = examples.labels[rows]
+    temperature = calibration.fit_temperature(np.concatenate(sample), labels[:sampled])
+    suspects = [
+        (int(rows[index]), int(likeliest[index]))
+        for index in np.argsort(-shortfalls, kind="stable")
+        if shortfalls[index] / temperature >= np.log(SUSPECT_ODDS)
+    ]
+    return Review(len(rows), float(100 * (likeliest == labels).mean()), suspects, temperature)
+
+
+def _logits(
+    method: Method, fitted: Fitted, queries: np.ndarray
+) -> Iterator[tuple[slice, np.ndarray]]:
+    for start in range(0, len(queries), _QUERY_BATCH):
+        part = slice(start, start + _QUERY_BATCH)
+        logits = _score(method, fitted, _pad(queries[part], _QUERY_BATCH))
+        yield part, np.asarray(logits, float)[: len(queries[part])]
+
+
+def _padded(method: Method, examples: Examples) -> Task:
     support, labels, unlabelled = examples
-    rows, unlabelled_rows = _bucket(len(support)), _bucket(len(unlabelled))
-    counts = np.bincount(labels)
+    rows, counts = _bucket(len(support)), np.bincount(labels)
+    has_pool = len(unlabelled) or method.unlabelled == "required"
+    unlabelled_rows = _bucket(len(unlabelled)) if has_pool else 0
     return make_task(
         _pad(support, rows),
         _pad(labels.astype(np.int32), rows),
@@ -149,9 +164,3 @@ def _fit(method: Method, task: Task) -> Fitted:
 def _score(method: Method, fitted: Fitted, queries: Array) -> Array:
     with jax.default_matmul_precision("highest"):
         return method.score(fitted, queries)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _hold_out(method: Method, task: Task, folds: Array) -> Array:
-    with jax.default_matmul_precision("highest"):
-        return calibration.held_out_logits(method, jax.random.key(0), task, folds)

@@ -11,7 +11,7 @@ from protodiff_jax import labelling
 from protodiff_jax.errors import UserError
 from protodiff_jax.hub import DEFAULT_ENCODER, Embedder
 from protodiff_jax.hub.features import embed_files, stream_files
-from protodiff_jax.methods import Method, novelty
+from protodiff_jax.methods import Method, calibration, novelty
 from protodiff_jax.reporting.gallery import Answer, Suspect, write_gallery
 from protodiff_jax.reporting.tables import printable, write_csv
 from protodiff_jax.sources import open_source
@@ -46,7 +46,8 @@ def label_files(
         + f" images, with {chosen.name} on {embedder.name}."
     ]
     logger.info("%s", notes[0])
-    verdict, suspects = _review(chosen, examples, support)
+    labeller = labelling.fit(chosen, examples)
+    verdict, suspects = _review(labeller.review, examples, support)
     notes.append(verdict)
     # Standard output carries the table itself when no file does.
     print(_describe(verdict, suspects), file=sys.stdout if out else sys.stderr, flush=True)
@@ -54,7 +55,8 @@ def label_files(
     answers: list[Answer] = []
 
     def rows() -> Iterator[tuple[object, ...]]:
-        for answer in _answers(chosen, embedder, examples, list(support), queries, false_alarms):
+        stream = stream_files(embedder, queries, _skip)
+        for answer in _answers(chosen, labeller, examples, list(support), stream, false_alarms):
             answers.append(answer)
             yield answer.path, answer.label, f"{answer.confidence:.4f}", answer.alternative
         if not answers:
@@ -86,21 +88,18 @@ def _skip(error: UserError) -> None:
 
 
 def _review(
-    method: Method, examples: labelling.Examples, support: dict[str, list[Path]]
+    review: labelling.Review | None, examples: labelling.Examples, support: dict[str, list[Path]]
 ) -> tuple[str, list[Suspect]]:
-    review = labelling.review(method, examples)
     if review is None:
         return "With one image a class there is no leave-one-out accuracy.", []
     names, paths = list(support), [path for paths in support.values() for path in paths]
     suspects = [
-        Suspect(paths[example], names[examples.labels[example]], names[row.argmax()], row.max())
-        for example, row in zip(
-            review.examples[review.suspects], review.probabilities[review.suspects], strict=True
-        )
+        Suspect(paths[example], names[examples.labels[example]], names[likelier])
+        for example, likelier in review.suspects
     ]
-    kind = "Leave-one-out" if review.one_at_a_time else "Cross-validated (leave-a-tenth-out)"
+    kind = "Leave-one-out" if len(paths) <= calibration.LEAVE_ONE_OUT_LIMIT else "Cross-validated"
     return (
-        f"{kind} accuracy: {review.accuracy:.1f}% on {len(review.examples):,} support images"
+        f"{kind} accuracy: {review.accuracy:.1f}% on {review.examples:,} support images"
         + (", without the unlabelled ones." if len(examples.unlabelled) else "."),
         suspects,
     )
@@ -108,8 +107,8 @@ def _review(
 
 def _describe(verdict: str, suspects: list[Suspect]) -> str:
     lines = [verdict]
-    for path, _, likelier, chance in suspects[:MOST_SUSPECTS_PRINTED]:
-        lines.append(f"Perhaps mislabelled: {path} looks like {likelier} ({chance:.0%}).")
+    for path, _, likelier in suspects[:MOST_SUSPECTS_PRINTED]:
+        lines.append(f"Perhaps mislabelled: {path} looks like {likelier}.")
     if (more := len(suspects) - MOST_SUSPECTS_PRINTED) > 0:
         lines.append(f"And {more:,} more, which --report shows.")
     return printable("\n".join(lines))
@@ -117,16 +116,15 @@ def _describe(verdict: str, suspects: list[Suspect]) -> str:
 
 def _answers(
     method: Method,
-    embedder: Embedder,
+    labeller: labelling.Labeller,
     examples: labelling.Examples,
     names: list[str],
-    queries: list[Path],
+    stream: Iterator[tuple[list[Path], np.ndarray]],
     false_alarms: float | None,
 ) -> Iterator[Answer]:
-    labeller = labelling.fit(method, examples)
     directions = novelty.class_directions(examples.support, examples.labels)
     limit = false_alarms and novelty.threshold(examples.support, examples.labels, false_alarms)
-    for paths, features in stream_files(embedder, queries, _skip):
+    for paths, features in stream:
         chances = labelling.probabilities(method, labeller, features)
         ranked = np.argsort(-chances, axis=1, kind="stable")[:, :2]
         strange = np.zeros(len(paths), bool)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from protodiff_jax import methods
 from protodiff_jax.errors import UserError, choose
 from protodiff_jax.hub import Embedder, load_pretrained
-from protodiff_jax.hub.pretrained import parse_name
+from protodiff_jax.hub.pretrained import absolute_name, parse_name
 from protodiff_jax.methods import Method, support_only
 
 WITH_UNLABELLED = "protodiff"
@@ -57,7 +57,7 @@ def open_source(
         return Source(chosen, _embedder(model, method if method in trained else model.default))
     if encoder is None:
         return Source(chosen, None)
-    return Source(chosen, _pretrained(os.fspath(encoder), _stamp(parse_name(encoder)[0])))
+    return Source(chosen, _pretrained(absolute_name(encoder), _stamp(parse_name(encoder)[0])))
 
 
 def _uses_unlabelled(method: Method | None) -> bool:

@@ -59,7 +59,7 @@ def test_too_many_unlabelled_examples_are_thinned_evenly():
 
 def test_tasks_of_nearly_one_size_share_their_compilation():
     def compilations():
-        return [each._cache_size() for each in (labelling._fit, labelling._hold_out, labelling._score)]
+        return [each._cache_size() for each in (labelling._fit, labelling._score)]
 
     FewShotClassifier().fit(FEATURES, LABELS).predict(QUERIES)
     before = compilations()

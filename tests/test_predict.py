@@ -131,9 +131,7 @@ def test_a_mislabelled_support_image_is_named(predict):
     picture("#33d", 5).save("support/007/odd.png")
     lines = predict("--out=labels.csv")[1].splitlines()
     assert lines[0].startswith("Leave-one-out accuracy: 92.3% on 13")
-    assert [line.split(" (")[0] for line in lines[1:]] == [
-        "Perhaps mislabelled: support/007/odd.png looks like =1+1"
-    ]
+    assert lines[1:] == ["Perhaps mislabelled: support/007/odd.png looks like =1+1."]
 
 
 def test_an_image_of_no_class_is_unknown_only_if_asked(predict):

@@ -75,6 +75,12 @@ def parse_name(name: str | os.PathLike[str]) -> tuple[str, int | None, str | Non
     return found[1], int(found[2]) if found[2] else None, found[3]
 
 
+def absolute_name(name: str | os.PathLike[str]) -> str:
+    """A name that means the same encoder from any working directory."""
+    text = os.path.expanduser(name)
+    return os.path.abspath(text) if os.path.isdir(parse_name(text)[0]) else text
+
+
 def load_network(model: str, size: int | None = None) -> Network:
     """Reads a model's settings and weights, for inputs of `size` pixels or else its own size."""
     config = download.model_settings(model, "config.json")

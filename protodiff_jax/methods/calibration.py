@@ -1,14 +1,8 @@
-"""What the support says about itself: held-out logits, a temperature, and how far is too far."""
+"""Calibration from the support alone: which examples to hold out, and a temperature."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
-
-from protodiff_jax.episodes import Task
-from protodiff_jax.methods.base import Method
 
 LEAVE_ONE_OUT_LIMIT = 128
 FOLDS = 10
@@ -19,8 +13,8 @@ TEMPERATURE_DOUBT = 0.5
 def assign_folds(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """The round in which each example is held out; −1 for the only example of a class.
 
-    Examples go out one at a time, or in a large support a tenth of each class at a time. The order
-    in which they were given plays no part.
+    Examples go out one at a time. In a large support each class is dealt into `FOLDS` rounds, and
+    the order in which the examples were given plays no part.
     """
     spare = np.bincount(labels)[labels] > 1
     if len(labels) <= LEAVE_ONE_OUT_LIMIT:
@@ -29,18 +23,6 @@ def assign_folds(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
     ranks = np.empty_like(order)
     ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
     return np.where(spare, ranks % FOLDS, -1)
-
-
-def held_out_logits(
-    method: Method, key: PRNGKeyArray, task: Task, folds: Int[Array, " support"]
-) -> Float[Array, "support way"]:
-    """Each example's logits from a fit without its fold; zeros where the fold is −1."""
-
-    def hold_out(fold: Array, logits: Array) -> Array:
-        fitted = method.fit(key, task._replace(support_mask=task.support_mask & (folds != fold)))
-        return jnp.where((folds == fold)[:, None], method.score(fitted, task.support), logits)
-
-    return jax.lax.fori_loop(0, folds.max() + 1, hold_out, jnp.zeros((len(folds), task.way)))
 
 
 def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:

@@ -7,6 +7,7 @@ import numpy as np
 from protodiff_jax.errors import UserError
 
 FALSE_ALARMS = 0.05
+_ROWS_AT_ONCE = 256
 
 logger = logging.getLogger(__name__)
 
@@ -39,10 +40,15 @@ def threshold(support: np.ndarray, labels: np.ndarray, false_alarms: float = FAL
         spare = ~spare
     sums = _class_sums(support, labels)
     rows, owners = support[spare], labels[spare]
-    cosines = _unit(rows) @ _unit(sums).T
     own = (_unit(rows) * _unit(sums[owners] - rows)).sum(axis=1)
-    cosines[np.arange(len(rows)), owners] = np.where(np.bincount(labels)[owners] > 1, own, -1)
-    return float(np.quantile(1 - cosines.max(axis=1), 1 - false_alarms, method="weibull"))
+    nearest = np.where(np.bincount(labels)[owners] > 1, own, -1)
+    directions = _unit(sums)
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        part = slice(start, start + _ROWS_AT_ONCE)
+        cosines = _unit(rows[part]) @ directions.T
+        cosines[np.arange(len(cosines)), owners[part]] = nearest[part]
+        nearest[part] = cosines.max(axis=1)
+    return float(np.quantile(1 - nearest, 1 - false_alarms, method="weibull"))
 
 
 def _class_sums(support: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -20,7 +20,9 @@ def standardise(task: Task, centre: bool = True) -> tuple[Float[Array, "support 
     """
     mask, count = task.support_mask[:, None], jnp.maximum(task.support_mask.sum(), 1)
     support = jnp.where(mask, task.support, 0).astype(jnp.float32)
-    origin = (support / count).sum(0) * centre
+    # Averaging differences from one example leaves no rounding error if all are the same.
+    first = support[task.support_mask.argmax()]
+    origin = (first + (jnp.where(mask, support - first, 0) / count).sum(0)) * centre
     support = jnp.where(mask, support - origin, 0)
     # Dividing by the largest entry first keeps the squares within float32's range.
     largest = jnp.abs(support).max()

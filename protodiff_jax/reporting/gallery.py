@@ -34,7 +34,6 @@ class Suspect(NamedTuple):
     path: Path
     label: str
     likelier: str
-    confidence: float
 
 
 def write_gallery(
