@@ -88,8 +88,9 @@ def imp_clusters(
         return used.at[row].set(is_present & ~(used & within_reach).any()), None
 
     rows = jnp.arange(len(labels))
+    has_support = (present[:, None] & (example_labels[:, None] == rows)).any(0)
     visits = (rows[task.way :], present, allowed & (distances <= threshold))
-    used, _ = jax.lax.scan(visit, rows < task.way, visits)
+    used, _ = jax.lax.scan(visit, has_support, visits)
 
     sigmas = jnp.where(labels == UNLABELLED, sigma_unlabelled, sigma_labelled)
     densities = log_density(distances, sigmas, examples.shape[1])

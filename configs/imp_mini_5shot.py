@@ -1,0 +1,33 @@
+"""IMP on miniImageNet, 5-way 5-shot, with a Conv-4.
+
+The paper's figures: prototypes 66.1, with a learnt σ 67.2, IMP 68.1.
+"""
+
+from ml_collections import ConfigDict
+
+from protodiff_jax.configs import base, imp_alphabets
+
+
+def mini_imagenet() -> ConfigDict:
+    """What the two miniImageNet experiments share."""
+    config = imp_alphabets.against_protonet()
+    config.data.update(min_crop=0.25)
+    config.pretrain.update(steps=60_000, cosine_scale=12.0, validate_every=5000)
+    config.episodic.update(steps=20_000, validate_every=1000)
+    config.learner.update(concentration=1e-5)
+    return config
+
+
+def cpu(config: ConfigDict) -> None:
+    """A Conv-4 whose width is in its last blocks, at 32 pixels."""
+    config.data.update(store_size=56, image_size=32, min_crop=0.4)
+    config.encoder.update(widths=(32, 64, 128, 256), flatten=False)
+    config.pretrain.update(steps=5000, validate_every=5000)
+    config.episodic.update(steps=400, validate_every=100)
+    config.evaluation.validation_examples = 200
+
+
+def get_config(variants: str = "") -> ConfigDict:
+    config = mini_imagenet()
+    config.episode.shot = 5
+    return base.with_variants(config, variants, {"cpu": cpu})

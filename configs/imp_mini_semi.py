@@ -1,0 +1,15 @@
+"""IMP on miniImageNet, 5-way 1-shot, with 5 unlabelled examples a class and 5 distractor classes.
+
+The paper's figures: IMP 49.6, and 48.6 with a tied σ.
+"""
+
+from ml_collections import ConfigDict
+
+from protodiff_jax.configs import base, imp_mini_5shot
+
+
+def get_config(variants: str = "") -> ConfigDict:
+    config = imp_mini_5shot.mini_imagenet()
+    config.episode.update(unlabelled=5, distractors=5)
+    config.episodic.labelled_share = 0.4
+    return base.with_variants(config, variants, {"cpu": imp_mini_5shot.cpu})

@@ -1,0 +1,22 @@
+"""IMP on Omniglot, 5-way 1-shot, with 5 unlabelled examples a class and 5 distractor classes.
+
+The paper's figures, on another split: IMP 98.9, and 93.5 with a tied σ.
+"""
+
+from ml_collections import ConfigDict
+
+from protodiff_jax.configs import base, imp_alphabets
+
+
+def cpu(config: ConfigDict) -> None:
+    """The alphabets' small encoder, with shorter stages."""
+    imp_alphabets.omniglot_cpu(config)
+    config.pretrain.update(steps=6000, validate_every=6000)
+    config.episodic.update(steps=1000, validate_every=250)
+
+
+def get_config(variants: str = "") -> ConfigDict:
+    config = imp_alphabets.omniglot()
+    config.episode.update(query=5, unlabelled=5, distractors=5)
+    config.episodic.update(way=20, query=3, labelled_share=0.4)
+    return base.with_variants(config, variants, {"cpu": cpu})
