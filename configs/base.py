@@ -45,6 +45,7 @@ def get_config() -> ConfigDict:
         "min_crop": 0.08,  # the least share of an image's area in a random crop; 1 for no crop
         "flip": True,
         "examples_per_class": 0,  # use only each class's first so many; 0 for all
+        "validate_on_train": False,  # for data that has no validation classes
     }
     config.encoder = {
         "name": "resnet12",  # a name in encoders.ENCODERS, or a pretrained model's name or folder
@@ -95,6 +96,10 @@ def get_config() -> ConfigDict:
         "concentration": 0.1,  # IMP's α
         "tied": False,  # one variance for labelled and unlabelled clusters
         "threshold": -1.0,  # λ for IMP and DP-means; negative to derive it for each task
+        "distance_temperature": 64.0,  # this and the next three are FEAT's; see learners.feat
+        "contrast_temperature": 64.0,
+        "balance": 0.01,
+        "rescale": True,
     }
     config.overfit = {  # see overfit.overfit_prototypes
         "steps": 10,
@@ -129,6 +134,7 @@ def get_config() -> ConfigDict:
         "latent_scale": 0.0,  # the standard deviation of the latent of `vae` and `flow`
     }
     config.evaluation = {
+        "dataset": "",  # test on this data set (--test-data), and not on data.name's test classes
         "episodes": 2000,
         "validation_episodes": 500,
         "validation_examples": 600,  # of each class, encoded at each validation
@@ -141,6 +147,7 @@ def paper_stage_two(config: ConfigDict) -> None:
     config.episodic.update(optimizer="sgd", learning_rate=1e-3, head_learning_rate=1e-3, tasks=4)
     config.episodic.update(weight_decay=5e-4, schedule="constant", warmup=0.0, clip=0.0)
     config.episodic.update(average=0.0, whiten=False)
+    config.learner.rescale = False
     config.overfit.update(steps=10)
     config.generator.update(layers=12, width=512, heads=16, mlp_width=512, beta=10.0)
     config.generator.update(gates=False, decode=True, context=False, signal_scale=0.0)
@@ -158,7 +165,7 @@ def paper(config: ConfigDict) -> None:
 
 def small_generator(config: ConfigDict) -> None:
     """A denoiser that trains in minutes on a CPU."""
-    config.generator.update(layers=2, width=128, heads=4, mlp_width=256)
+    config.generator.update(layers=2, width=64, heads=2, mlp_width=128)
 
 
 def smoke(config: ConfigDict) -> None:

@@ -44,9 +44,9 @@ def default_path(name: str) -> str:
     return str(parent if parent.exists() and not (root / name).exists() else root / name)
 
 
-def missing_message(path: Path, name: str) -> str:
+def missing_message(path: Path, name: str, flag: str) -> str:
     """What to tell someone whose data is not at `path`."""
-    pointer = "Point at your copy with --data=PATH"
+    pointer = f"Point at your copy with {flag}=PATH"
     if name not in SOURCES:
         return f"There is no data at {path}. {pointer}."
     return (

@@ -19,7 +19,9 @@ def interpolate_tasks(
     """Mixes each class with one class of a partner task, which is another task or itself, evenly.
 
     A task's inputs are its support and then its queries, both balanced; any further ones stay as
-    they are. Images are mixed by CutMix and vectors linearly, with one λ ~ Beta(2, 2) a task.
+    they are. Images are mixed by CutMix, with one λ ~ Beta(2, 2) a task. Vectors are left for the
+    encoder to mix after its first block: each becomes a pair `[2, dim + 1]`, whose last column
+    holds λ and 1 − λ.
     """
     tasks = len(inputs)
     # Sorting by these puts the support, then the queries, in blocks of one class each.
@@ -33,13 +35,15 @@ def interpolate_tasks(
         pairing = jax.random.permutation(pairing_key, way)
         paired = jnp.append(pairing, way + pairing)[blocks[partner]]
         rows = jnp.argsort(paired)[jnp.argsort(jnp.argsort(blocks[task]))]
-        own, theirs = inputs[task, :count], inputs[partner, rows]
+        own = inputs[task]
+        theirs = own.at[:count].set(inputs[partner, rows])
         share = jax.random.beta(share_key, 2.0, 2.0)
         if own.ndim == 2:
-            return share * own + (1 - share) * theirs
+            shares = jnp.broadcast_to(jnp.stack([share, 1 - share])[:, None], (len(own), 2, 1))
+            return jnp.concatenate([jnp.stack([own, theirs], axis=1), shares], axis=-1)
         return jnp.where(_box(box_key, own.shape[1], 1 - share), theirs, own)
 
-    return inputs.at[:, :count].set(jax.vmap(mix)(jax.random.split(key, tasks), jnp.arange(tasks)))
+    return jax.vmap(mix)(jax.random.split(key, tasks), jnp.arange(tasks))
 
 
 def _box(key: PRNGKeyArray, side: int, area: Array) -> Array:

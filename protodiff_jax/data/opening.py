@@ -24,6 +24,7 @@ def open_dataset(
     splits: str | os.PathLike[str] | None = None,
     *,
     name: str | None = None,
+    flag: str = "--data",
 ) -> Dataset:
     """Recognises the layout of a data set and lists its examples. No image is decoded yet.
 
@@ -32,6 +33,7 @@ def open_dataset(
       splits: class lists that replace the data's own splits.
       name: the data set that this should be. It picks the advice when the data is missing, and
         the rule of a few-task setting. By default it comes from `path`.
+      flag: the command-line flag that gives `path`, for that advice.
 
     >>> len(open_dataset("glyphs:small").splits["train"].classes)
     24
@@ -47,8 +49,8 @@ def open_dataset(
             root = Path(os.path.expanduser(path))
             name = name or name_from_path(root)
         if not path or not os.path.exists(root):
-            raise UserError(missing_message(root, name))
-        layout, parts = _recognise(root) or _refuse(root, name)
+            raise UserError(missing_message(root, name, flag))
+        layout, parts = _recognise(root) or _refuse(root, name, flag)
     if splits:
         present = {example.label for part in parts.values() for example in part}
         lists = choose_class_lists(Path(os.path.expanduser(splits)), present, name)
@@ -103,11 +105,11 @@ def _recognise_packed(path: Path, archives: list[Path]) -> tuple[str, Parts] | N
     }
 
 
-def _refuse(path: Path, name: str) -> tuple[str, Parts]:
+def _refuse(path: Path, name: str, flag: str) -> tuple[str, Parts]:
     if path.is_file():
         check_download(path)
     elif path.is_dir() and not files_at(path) and not next(walk_images(path), None):
-        raise UserError(missing_message(path, name))
+        raise UserError(missing_message(path, name, flag))
     raise UserError(
         f"{path} is in no layout that protodiff knows. Give one folder of images for each class, "
         "an archive of those, a path,label table or .npz features; docs/data.md lists the others."

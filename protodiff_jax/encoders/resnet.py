@@ -1,12 +1,13 @@
 """The ImageNet-style ResNet (He et al., 2016), with the stride on the 3×3 convolution."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+
+from protodiff_jax.errors import UserError
 
 
 class ResNet(nn.Module):
@@ -54,6 +55,8 @@ class ResNet(nn.Module):
                 name=f"{name}_norm",
             )(x)
 
+        if len(self.widths) != len(self.depths):
+            raise UserError(f"Give config.encoder.widths {len(self.depths)} widths, one a stage.")
         x = _max_pool(nn.relu(layer(x, "stem", self.stem_width, 7, 2)))
         for stage, (depth, width) in enumerate(zip(self.depths, self.widths, strict=True)):
             for block in range(depth):
@@ -69,15 +72,21 @@ class ResNet(nn.Module):
                 if stride > 1 or x.shape[-1] != width:
                     x = layer(x, f"{name}_shortcut", width, 1, stride)
                 x = nn.relu(x + y)
-            features = x.mean((1, 2), dtype=jnp.float32)
+            features = self.read_out([x], train)
             self.sow("intermediates", "layers", features)
         return features
 
+    def read_out(self, maps: list[Array], train: bool) -> Float[Array, "image dim"]:
+        """The last map's average."""
+        return maps[-1].mean((1, 2), dtype=jnp.float32)
 
-resnet10 = ResNet
-resnet50 = functools.partial(
-    ResNet, depths=(3, 4, 6, 3), widths=(256, 512, 1024, 2048), bottleneck=True
-)
+
+class ResNet50(ResNet):
+    """Sixteen bottleneck blocks."""
+
+    depths: Sequence[int] = (3, 4, 6, 3)
+    widths: Sequence[int] = (256, 512, 1024, 2048)
+    bottleneck: bool = True
 
 
 def _max_pool(x: Array) -> Array:

@@ -12,7 +12,8 @@ class Perceptron(nn.Module):
     """A residual MLP on the joined vectors, with the denoiser's kind of output.
 
     The fields are `Transformer`'s. A block's hidden layer is 2·`width` wider than `mlp_width`,
-    which gives it as many weights as a transformer's block has with its attention.
+    which gives it as many weights as a transformer's block has with its attention. Unless
+    it `emits`, the output stays zero, and only the hidden layer is of use.
     """
 
     layers: int
@@ -21,6 +22,7 @@ class Perceptron(nn.Module):
     dropout: float
     gates: bool
     decode: bool
+    emits: bool
 
     @nn.compact
     def __call__(
@@ -40,9 +42,9 @@ class Perceptron(nn.Module):
             hidden += drop(nn.Dense(self.width, kernel_init=small)(inner))
         hidden = nn.LayerNorm()(hidden)
         output = jnp.zeros((rows, dim))
-        if self.decode:
+        if self.decode and self.emits:
             output += nn.Dense(dim, kernel_init=zeros, name="decoder")(hidden)
-        if self.gates:
+        if self.gates and self.emits:
             weights = nn.Dense(count, kernel_init=zeros, name="gates")(hidden)
             output += (weights[..., None] * vectors).sum(1)
         return output, hidden
@@ -59,7 +61,7 @@ class PerceptronGenerator(Generator):
     decode: bool
 
     @nn.nowrap
-    def perceptron(self, layers: int, output: bool = True) -> Perceptron:
-        """For `setup`. Without `output`, only the hidden layer has weights."""
+    def perceptron(self, layers: int, emits: bool = True) -> Perceptron:
+        """A new network, for `setup`."""
         sizes = (layers, self.width, self.mlp_width, self.dropout)
-        return Perceptron(*sizes, output and self.gates, output and self.decode)
+        return Perceptron(*sizes, self.gates, self.decode, emits)

@@ -25,12 +25,12 @@ class VAE(PerceptronGenerator):
     latent_scale: float
 
     def setup(self) -> None:
-        self.encoder = self.perceptron(self.layers // 2, output=False)
+        self.encoder = self.perceptron(self.layers // 2, emits=False)
         self.posterior = nn.Dense(2 * LATENT_SIZE, kernel_init=nn.initializers.zeros)
         self.decoder = self.perceptron(self.layers - self.layers // 2)
 
     def fit(self, key: PRNGKeyArray, signal: Signal, condition: Condition) -> tuple[Signal, Array]:
-        _, hidden = self.encoder(jnp.stack([signal, condition[:, 0]], axis=1), True)
+        _, hidden = self.encoder(jnp.concatenate([signal[:, None], condition], axis=1), True)
         mean, log_variance = jnp.split(self.posterior(hidden), 2, axis=-1)
         latent = mean + jnp.exp(log_variance / 2) * jax.random.normal(key, mean.shape)
         latents = jnp.concatenate([latent, jnp.zeros_like(latent)])

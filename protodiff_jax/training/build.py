@@ -96,7 +96,8 @@ def model(config: ConfigDict, method: str) -> Model:
             raise UserError(f"Method {method!r} joins two of {', '.join(table)}. Keep one.")
         return found[0] if found else None
 
-    learner = _construct(named(LEARNERS) or LEARNERS["meta_baseline"], config.learner.to_dict())
+    options = config.learner.to_dict() | {"slots": encoder(config).slots}
+    learner = _construct(named(LEARNERS) or LEARNERS["meta_baseline"], options)
     generator = None
     if kind := named(GENERATORS):
         if not learner.fixed_slots:

@@ -19,6 +19,7 @@ _LEAST = {
     **dict.fromkeys(["data.store_size", "data.image_size", "sampler.steps", "sampler.samples"], 1),
     **{f"generator.{key}": 1 for key in ("width", "heads", "mlp_width", "timesteps")},
     **dict.fromkeys(["learner.temperature", "learner.sigma", "learner.concentration"], 1e-30),
+    **dict.fromkeys(["learner.distance_temperature", "learner.contrast_temperature"], 1e-30),
     "data.min_crop": 0.001,
     "learner.threshold": -math.inf,
 }

@@ -103,6 +103,8 @@ def episodic_loss(
         extra, diagnostics = 0.0, {}
         if head.generator and target is not None:
             vanilla, variables = prototypes.vectors, {"params": params["generator"]}
+            # z* was found without a learner's dropout, which must not become part of the residual.
+            target += vanilla - head.learn(params, "prototypes", task).vectors
             remembered = jnp.arange(len(params["generator"].get("memory", ())))
             forgotten = (remembered[:, None] == episode.support_classes).any(1)
             generated: Any = head.generator.apply(

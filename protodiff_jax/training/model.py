@@ -32,6 +32,11 @@ class Encoder:
     network: nn.Module
     view: View | None
 
+    @property
+    def slots(self) -> int:
+        """How many vectors lie end to end in an example's features."""
+        return getattr(self.network, "slots", 1)
+
     def inputs(self, examples: Array, keys: PRNGKeyArray | None = None) -> Array:
         """Stored examples as the network's inputs, augmented if each has a key."""
         if self.view is None:

@@ -1,0 +1,13 @@
+"""ProtoDiff from miniImageNet (`--data`) to CropDisease (`--test-data`), 5-way 1-shot.
+
+The paper's figures: ProtoNet 57.57, ProtoDiff 68.93.
+`:cpu` takes as long as `mini_1shot:cpu`, or a minute with that run's workdir as `--reuse`.
+"""
+
+from ml_collections import ConfigDict
+
+from protodiff_jax.configs import _cross_domain
+
+
+def get_config(variants: str = "") -> ConfigDict:
+    return _cross_domain.get_config("crop_disease", variants)

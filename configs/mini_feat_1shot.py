@@ -1,0 +1,31 @@
+"""FEAT, alone and with ProtoDiff, on miniImageNet, 5-way 1-shot, with a ResNet-12.
+
+The paper's figures: FEAT with ProtoDiff 68.97. FEAT's own paper has 66.78.
+`:cpu` takes about as long as `mini_1shot:cpu`, whose stage 1 it can `--reuse`.
+"""
+
+from ml_collections import ConfigDict
+
+from protodiff_jax.configs import mini_1shot
+
+# FEAT's published settings, by encoder and shot.
+_KEYS = ("balance", "distance_temperature", "contrast_temperature")
+_PUBLISHED = {
+    ("resnet12", 1): (0.01, 64.0, 64.0),
+    ("resnet12", 5): (0.1, 64.0, 32.0),
+    ("conv4", 1): (1.0, 64.0, 16.0),
+    ("conv4", 5): (0.1, 32.0, 64.0),
+}
+
+
+def with_feat(config: ConfigDict) -> ConfigDict:
+    """The attention block learns at ten times the encoder's rate."""
+    config.methods = ("feat", "feat+protodiff")
+    settings = _PUBLISHED[config.encoder.name, config.episode.shot]
+    config.learner.update(dict(zip(_KEYS, settings, strict=True)))
+    config.episodic.learning_rate = config.episodic.head_learning_rate / 10
+    return config
+
+
+def get_config(variants: str = "") -> ConfigDict:
+    return with_feat(mini_1shot.get_config(variants))
