@@ -32,9 +32,10 @@ def read(path: Path) -> Parts | None:
     return parts or None
 
 
-def _read_file(path: Path) -> Parts:
+def read_columns(path: Path, needed: tuple[str, ...]) -> tuple[np.ndarray, dict[str, list[str]]]:
+    """One file's features, in their stored order, and those of its text arrays that exist."""
     with reading(path, "an .npz file"):
-        arrays = _load(path)
+        arrays = _load(path, needed)
         if "format" in arrays:
             check_format(arrays["format"].item(), FORMAT, path)
         features = vector_array(arrays["features"], path, "features")
@@ -43,6 +44,11 @@ def _read_file(path: Path) -> Parts:
             for key in ("labels", "paths", "splits")
             if key in arrays
         }
+    return features, columns
+
+
+def _read_file(path: Path) -> Parts:
+    features, columns = read_columns(path, ("features", "labels"))
     parts: Parts = {}
     has_splits = any(columns.get("splits", []))
     for row, example in enumerate(stored_examples(path, columns["labels"], features)):
@@ -52,14 +58,13 @@ def _read_file(path: Path) -> Parts:
     return parts
 
 
-def _load(path: Path) -> dict[str, np.ndarray]:
+def _load(path: Path, needed: tuple[str, ...]) -> dict[str, np.ndarray]:
     with zipfile.ZipFile(path) as archive:
         check_unpacked_size(path, sum(member.file_size for member in archive.infolist()))
         held = [name.removesuffix(".npy") for name in archive.namelist()]
-        if not {"features", "labels"} <= set(held):
-            raise UserError(
-                f"{path} needs the arrays `features` and `labels`; it has {', '.join(held[:8])}."
-            )
+        if not set(needed) <= set(held):
+            names = " and ".join(f"`{name}`" for name in needed)
+            raise UserError(f"{path} needs the arrays {names}; it has {', '.join(held[:8])}.")
         return {key: _load_array(archive, key, path) for key in _ARRAYS if key in held}
 
 
