@@ -21,10 +21,12 @@ class Learner(nn.Module):
       fixed_slots: whether a slot keeps its meaning while the encoder is overfitted, which a
         generator needs.
       unlabelled: whether it reads the task's unlabelled examples.
+      trains_on_unlabelled: if it does, whether it does so in training too.
     """
 
     fixed_slots: ClassVar[bool] = True
     unlabelled: ClassVar[Literal["ignored", "optional"]] = "ignored"
+    trains_on_unlabelled: ClassVar[bool] = True
 
     def prototypes(self, task: Task, train: bool = False) -> Prototypes:
         """By default, the class means."""

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from protodiff_jax.episodes import index_classes, make_task
 from protodiff_jax.evaluation.scores import draw_episodes, score_episodes
 from protodiff_jax.methods.base import Method
+from protodiff_jax.prototypes import class_means
 from protodiff_jax.training import build
 from protodiff_jax.training.batches import episode_batches, example_batches, shard
 from protodiff_jax.training.examples import Pool, batch_encoder
@@ -21,7 +22,7 @@ from protodiff_jax.training.model import Weights
 from protodiff_jax.training.step import Loss, Tree, init_state, make_train_step
 from protodiff_jax.training.trained import cosine_method
 from protodiff_jax.training.workdir import STAGE_ONE
-from protodiff_jax.whitening import centring, fit_whitenings
+from protodiff_jax.whitening import centring, fit_whitenings, whiten
 
 # Whitening is estimated from about this many training examples.
 _WHITENING_EXAMPLES = 12_800
@@ -76,8 +77,7 @@ def stage_one(config: ConfigDict, train: Pool, validation: Validation, batch: in
     """A classifier of all the training classes, validated as Classifier-Baseline."""
     settings, (encoder_key, head_key, batch_key) = config.pretrain, _keys(config, 1)
     encoder = build.encoder(config, settings.crop_size)
-    slots = getattr(encoder.network, "slots", 1)
-    head = ClassifierHead(len(train.split.classes), slots, settings.cosine_scale)
+    head = ClassifierHead(len(train.split.classes), encoder.slots, settings.cosine_scale)
     example = np.asarray(train.values[:1])
 
     def start() -> tuple[Tree, Tree]:
@@ -96,7 +96,7 @@ def stage_one(config: ConfigDict, train: Pool, validation: Validation, batch: in
 def feature_transforms(
     config: ConfigDict, weights: Weights, train: Pool, validation: Validation
 ) -> Weights:
-    """SimpleShot's centring, and the whitening that does best on the validation classes."""
+    """SimpleShot's centring, the whitening that does best on validation, and the class means."""
     encode = batch_encoder(build.encoder(config), weights)
     sample = train.first(max(_WHITENING_EXAMPLES // len(train.split.classes), 5))
     features, held_out = jax.numpy.asarray(encode(sample.values)), encode(validation.pool.values)
@@ -104,7 +104,12 @@ def feature_transforms(
         fit_whitenings(features, jax.numpy.asarray(sample.split.labels)),
         key=lambda option: validation.accuracy(cosine_method(config, STAGE_ONE, option), held_out),
     )
-    return {"centring": centring(features), "whitening": whitening}
+    labels, classes = jax.numpy.asarray(sample.split.labels), len(train.split.classes)
+    means = {
+        "plain": class_means(features, labels, classes),
+        "whitened": class_means(whiten(whitening, features), labels, classes),
+    }
+    return {"centring": centring(features), "whitening": whitening, "class_means": means}
 
 
 def stage_two_whitening(config: ConfigDict, origin: Weights) -> Weights:
@@ -123,13 +128,16 @@ def stage_two(
     labels: Array = jax.numpy.arange(spec.way)
     examples = np.asarray(train.values[: spec.way])
 
+    means = origin.get("class_means", {}) if config.generator.memory else {}
+    memory = means.get("whitened" if whitening else "plain")
+
     def start() -> tuple[Tree, Tree]:
         params, statistics = encoder.init(encoder_key, examples)
         if origin and params:
             params, statistics = origin["params"]["encoder"], origin["statistics"]
         features = encoder.apply(params, statistics, encoder.inputs(examples))
         task = make_task(features, labels, spec.way)
-        return {"encoder": params, **head.init(head_key, task)}, statistics
+        return {"encoder": params, **head.init(head_key, task, memory)}, statistics
 
     def validate(weights: Weights) -> float:
         features = batch_encoder(encoder, weights)(validation.pool.values)
@@ -137,6 +145,6 @@ def stage_two(
 
     freeze = settings.freeze_statistics and bool(origin)
     loss = episodic_loss(model, spec, whitening, augment=settings.augment, freeze_statistics=freeze)
-    unlabelled = head.learner.unlabelled != "ignored"
+    unlabelled = head.learner.unlabelled != "ignored" and head.learner.trains_on_unlabelled
     batches = episode_batches(batch_key, train, spec, tasks, model.transform, unlabelled)
     return _stage(method, settings, start, loss, batches, tasks, validate)
