@@ -15,6 +15,8 @@ from jaxtyping import Array
 
 from protodiff_jax.episodes import EpisodeSpec, Task, index_classes, make_task
 from protodiff_jax.evaluation.scores import draw_episodes
+from protodiff_jax.methods import joint
+from protodiff_jax.methods.joint_weights import Networks
 from protodiff_jax.methods.pt_map import power_transform
 from protodiff_jax.methods.with_unlabelled import RIVALS
 from protodiff_jax.prototypes import accuracy
@@ -26,7 +28,9 @@ POOLS = {
     "distractors": {"unlabelled": 5, "distractors": 5},
 }
 # For arrays this small, XLA's own CPU kernels beat its library's.
-quick_jit = functools.partial(jax.jit, compiler_options={"xla_cpu_experimental_ynn_fusion_type": ""})
+quick_jit = functools.partial(
+    jax.jit, compiler_options={"xla_cpu_experimental_ynn_fusion_type": ""}
+)
 
 
 class Chunk(NamedTuple):
@@ -48,16 +52,22 @@ class Cell:
     """The episodes of one data set, encoder, number of shots and kind of pool."""
 
     def __init__(
-        self, features: np.ndarray, labels: np.ndarray, shot: int, pool: str, count: int
+        self,
+        features: np.ndarray,
+        labels: np.ndarray,
+        shot: int,
+        pool: str,
+        count: int,
+        seed: int = 0,
     ) -> None:
         query = 15 if np.bincount(labels).min() >= 30 else 5
         spec = EpisodeSpec(WAY, shot, query, **POOLS[pool])  # type: ignore[arg-type]
-        self.episodes = jax.device_get(draw_episodes(index_classes(labels), spec, count, 0))
-        self._features = features
+        self.episodes = jax.device_get(draw_episodes(index_classes(labels), spec, count, seed))
+        self.features, self.labels, self.spec = features, labels, spec
         self.chunks = functools.cache(self._chunks)
 
     def _chunks(self, power: float) -> list[Chunk]:
-        features = np.asarray(power_transform(self._features, power), np.float64)
+        features = np.asarray(power_transform(self.features, power), np.float64)
         products = features @ features.T
         products[np.diag_indices(len(products))] *= 1 + 1e-9
         parts = (self.episodes.support, self.episodes.unlabelled, self.episodes.query)
@@ -79,6 +89,25 @@ class Cell:
         """A rival's accuracy on each episode."""
         power = getattr(settings, "power", 1.0)
         return self.score(functools.partial(_rival, name, settings), power, part)
+
+    def joint(self, networks: Networks, settings: tuple[tuple[str, joint.Settings], ...]) -> Any:
+        """For each pair of a network's name and its settings, the accuracy on each episode."""
+        return self.score(functools.partial(_joint, settings, networks))
+
+
+@functools.partial(quick_jit, static_argnums=0)
+def _joint(settings: tuple, networks: Networks, chunk: Chunk) -> list[Array]:
+    """One program scores them all, so that the compiler can share the affinities."""
+
+    def one(episode: Chunk) -> list[Array]:
+        key, task, scores = jax.random.key(0), episode.task(), []
+        for name, each in settings:
+            fitted = joint.fit(networks[name], each, key, task)
+            logits = joint.score(networks[name], fitted, episode.queries)
+            scores.append(accuracy(logits, episode.query_labels))
+        return scores
+
+    return jax.lax.map(one, chunk)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from protodiff_jax import hub
 from protodiff_jax.data import open_dataset
@@ -14,7 +15,18 @@ from protodiff_jax.data.store import Pixels
 from protodiff_jax.files import atomic_path
 from protodiff_jax.hub.features import embed_files
 
-ENCODERS = {"resnet18": "timm/resnet18.a1_in1k@96", "dinov2": "facebook/dinov2-small@98"}
+ENCODERS = {
+    "resnet18": "timm/resnet18.a1_in1k@96",
+    "stages": "timm/resnet18.a1_in1k@96:layers",
+    "dinov2": "facebook/dinov2-small@98",
+}
+# Parts of the features of "stages", each of which can stand for an encoder of its own.
+STAGES = {
+    "second": np.s_[:, :128],
+    "third": np.s_[:, 128:384],
+    "last": np.s_[:, 384:],
+    "all": np.s_[:],
+}
 # Each part's folder under --data, and how many images of each class it takes.
 FOLDERS = {
     "mini-train": ("mini-imagenet/train", 60),
@@ -23,6 +35,8 @@ FOLDERS = {
     "eurosat-test": ("eurosat/2750", 150),
     "crop-test": ("crop-disease", 50),
 }
+# Classes of texture: each is 30 small squares cut from one image. This many images of each class.
+CROPS = {"crops-train": ("mini-imagenet/train", 2), "crops-val": ("mini-imagenet/val", 2)}
 # Each part's folder and alphabets. It takes every sixth character of them.
 ALPHABETS = {
     "omniglot-train": ("omniglot/images_background", slice(20)),
@@ -43,7 +57,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 def load(flags: argparse.Namespace, encoder: str, part: str) -> tuple[np.ndarray, np.ndarray]:
     """The features and class numbers of one part, which is encoded if it has not been yet."""
-    path = flags.features / encoder / f"{part}.npz"
+    path = flags.features / encoder / f"{part.replace('-', '/')}.npz"
     if not path.exists():
         classes = _images(flags.data, part)
         files = [file for files in classes.values() for file in files]
@@ -71,7 +85,20 @@ def _strokes(images: list) -> np.ndarray:
     return np.abs(pixels - np.median(pixels[:, 0]))
 
 
-def _images(data: Path, part: str) -> dict[str, list[Path]]:
+def _squares(random: np.random.Generator, file: Path) -> list[Image.Image]:
+    image = read_image(file).resize((84, 84))
+    sides = random.integers(20, 44, 30)
+    corners = random.integers(85 - sides, size=(2, 30))
+    boxes = np.concatenate([corners, corners + sides]).T
+    return [image.crop(tuple(box)).rotate(90 * int(random.integers(4))) for box in boxes]
+
+
+def _images(data: Path, part: str) -> dict[str, list]:
+    if part in CROPS:
+        folder, most = CROPS[part]
+        files = [file for files in list_classes(data / folder).values() for file in files[-most:]]
+        random = np.random.default_rng(0)
+        return {f"{file.parent.name}/{file.name}": _squares(random, file) for file in files}
     if part in FOLDERS:
         folder, most = FOLDERS[part]
         return {name: files[:most] for name, files in list_classes(data / folder).items()}

@@ -34,10 +34,22 @@ SMALL = Shape(80, (2, 3, 4, *[5] * 15), (1, 1, 1, 1, 1, 1, 1, 2, 3, 5, 5))
 LARGE = Shape(160, (2, 3, 5, 5, 7, 10, 12, 12), (1, 1, 1, 2, 5, 5, 10, 20))
 BATCH = (*[SMALL] * 11, LARGE)
 # How often each source supplies a task.
-SOURCES = {"generated": 0.47, "mini": 0.35, "omniglot": 0.1, "strokes": 0.03, "glyphs": 0.05}
+SOURCES = {
+    "generated": 0.4,
+    "mini": 0.2,
+    "mini third": 0.07,
+    "mini all": 0.06,
+    "crops second": 0.03,
+    "crops third": 0.04,
+    "crops last": 0.04,
+    "crops all": 0.03,
+    "omniglot": 0.08,
+    "strokes": 0.02,
+    "glyphs": 0.03,
+}
 # Affinities cost as much as a gradient, so each set serves this many tasks, with new supports.
 REUSE = 5
-RATE, SHARED_PART, NOISY_PART = 0.016, 0.85, 0.6
+RATE, SHARED_PART, NOISY_PART = 0.01, 0.88, 0.6
 ROUND_WEIGHTS = (0.05, 0.05, 0.15, 0.3, 0.45)
 OPTIMISER = optax.chain(optax.clip_by_global_norm(1.0), optax.contrib.muon(1.0, weight_decay=0.01))
 
@@ -61,7 +73,9 @@ def relate(features: Array, roles: Array, stored: int) -> tuple:
     return links, affinities.link(geometry, views[:, stored:]), geometry.views[0]
 
 
-def examples(random: np.random.Generator, shape: Shape, banks: dict[str, Bank]) -> Iterator[Example]:
+def examples(
+    random: np.random.Generator, shape: Shape, banks: dict[str, Bank]
+) -> Iterator[Example]:
     """An endless stream of tasks."""
     recent: collections.deque[Example] = collections.deque(maxlen=1200)
     while True:
@@ -135,15 +149,18 @@ def train(banks: dict[str, Bank], steps: int, seed: int, out: Path) -> None:
         batch = [next(streams[shape]) for shape in BATCH]
         noises = [random.standard_normal((max(s.ways) + 1, s.stored), np.float32) for s in BATCH]
         levels = random.choice(schedule[20:], len(BATCH)) * (random.random(len(BATCH)) < NOISY_PART)
+        rate = RATE * min((step + 1) / 40, 1, 2 * (1 - step / steps))
         for name, state in states.items():
             tasks = zip(batch, noises, levels * (name == "denoiser"), strict=True)
             values, gradients = zip(*(gradient(state[0], *task) for task in tasks), strict=True)
             if not np.isfinite(values).all():
                 raise FloatingPointError(f"The {name}'s loss is not finite at step {step}.")
-            states[name] = update(state, gradients, RATE * min((step + 1) / 40, 1 - step / steps))
+            states[name] = update(state, gradients, rate)
             losses[name].append(np.mean(values))
         if (step + 1) % 250 == 0 or step + 1 == steps:
-            logger.info("%d %s", step + 1, {name: f"{np.mean(v):.4f}" for name, v in losses.items()})
+            logger.info(
+                "%d %s", step + 1, {name: f"{np.mean(v):.4f}" for name, v in losses.items()}
+            )
             losses.clear()
             networks = {name: state[0] for name, state in states.items()}
             write_weights(out, {"denoiser": networks["regressor"]} | networks)
@@ -167,6 +184,10 @@ def main() -> None:
     }
     if not flags.free:
         banks["mini"] = make_bank(*joint_features.load(flags, "resnet18", "mini-train"))
+        for name in ("mini", "crops"):
+            features, labels = joint_features.load(flags, "stages", f"{name}-train")
+            for stage, columns in joint_features.STAGES.items():
+                banks[f"{name} {stage}"] = make_bank(features[columns], labels)
     train(banks, flags.steps, flags.seed, flags.out)
 
 

@@ -17,7 +17,7 @@ class Shape(NamedTuple):
 
 
 class Bank(NamedTuple):
-    """Real features as `[class, example, dim]`, with each class's others from nearest to farthest."""
+    """Real features as `[class, example, dim]`, and each class's others, nearest first."""
 
     features: np.ndarray
     nearest: np.ndarray
@@ -53,9 +53,13 @@ def _sometimes(random: np.random.Generator, chance: float, high: float) -> float
 def generated_features(random: np.random.Generator, labels: np.ndarray) -> np.ndarray:
     """Examples of the given classes, in a feature space that is invented for this task."""
     count, classes = len(labels), labels.max() + 1
-    dim = int(_log_uniform(random, 2, 32) if random.random() < 0.08 else _log_uniform(random, 32, 256))
+    dim = int(
+        _log_uniform(random, 2, 32) if random.random() < 0.08 else _log_uniform(random, 32, 256)
+    )
     spectrum = (np.arange(dim) + _log_uniform(random, 1, 10)) ** -random.uniform(0.15, 0.9)
-    between = spectrum ** random.uniform(0.6, 1.8) * random.lognormal(0, random.uniform(0, 0.6), dim)
+    between = spectrum ** random.uniform(0.6, 1.8) * random.lognormal(
+        0, random.uniform(0, 0.6), dim
+    )
 
     spectrum, between = spectrum.astype(np.float32), between.astype(np.float32)
 
@@ -70,20 +74,31 @@ def generated_features(random: np.random.Generator, labels: np.ndarray) -> np.nd
             factors = np.sin(factors @ _normal(random, rank, 8) + random.uniform(0, 6.3, 8))
         axes = directions(classes * factors.shape[1]).reshape(classes, -1, dim)
         own = _energy((factors[:, None] @ axes[labels])[:, 0])
-        within = within + own * random.uniform(0.2, 1.2) * random.lognormal(0, 0.3, (classes, 1))[labels]
+        within = (
+            within + own * random.uniform(0.2, 1.2) * random.lognormal(0, 0.3, (classes, 1))[labels]
+        )
     if random.random() < 0.4:  # Classes with several modes.
         modes = random.integers(2, 7)
         mode = (random.random(count) ** 2 * modes).astype(int)
-        within = within + random.uniform(0.2, 0.9) * directions(classes * modes)[labels * modes + mode]
+        within = (
+            within + random.uniform(0.2, 0.9) * directions(classes * modes)[labels * modes + mode]
+        )
     if random.random() < 0.3:  # Backgrounds that all classes share.
         kinds = random.integers(2, 12)
-        within = within + random.uniform(0.1, 0.6) * directions(kinds)[random.integers(kinds, size=count)]
+        within = (
+            within
+            + random.uniform(0.1, 0.6) * directions(kinds)[random.integers(kinds, size=count)]
+        )
     within = within * random.lognormal(0, random.uniform(0, 0.3), (classes, 1))[labels]
     within = _energy(within * random.lognormal(0, random.uniform(0, 0.3), (count, 1)))
 
     means = directions(classes) * random.lognormal(0, random.uniform(0, 0.3), (classes, 1))
     families = random.integers(2, max(3, classes))
-    means = means + _sometimes(random, 0.5, 1.5) * directions(families)[random.integers(families, size=classes)]
+    means = (
+        means
+        + _sometimes(random, 0.5, 1.5)
+        * directions(families)[random.integers(families, size=classes)]
+    )
     signal = means[labels] * random.lognormal(0, _sometimes(random, 0.6, 0.4), (count, 1))
     confusion = _sometimes(random, 0.4, 0.6) * random.random((count, 1)) ** 4
     signal = signal + confusion * (means[random.integers(classes, size=count)] - signal)
@@ -99,7 +114,9 @@ def _warp(random: np.random.Generator, features: np.ndarray) -> np.ndarray:
     if dim >= 16 and random.random() < 0.5:
         dim = int(_log_uniform(random, 64, 768))
         features = features @ _normal(random, features.shape[1], dim)
-        features = np.maximum(features + random.uniform(-0.7, 0.7) + 0.5 * _normal(random, 1, dim), 0)
+        features = np.maximum(
+            features + random.uniform(-0.7, 0.7) + 0.5 * _normal(random, 1, dim), 0
+        )
         features = np.square(features) if random.random() < 0.3 else features
     else:
         features = features + _log_uniform(random, 0.2, 4) * _energy(_normal(random, 1, dim))
@@ -125,7 +142,9 @@ def real_features(random: np.random.Generator, bank: Bank, labels: np.ndarray) -
         drawn = random.permutation(len(members) * size)[: counts[label]]
         rows = bank.features[members[drawn // size], drawn % size]
         features[labels == label] = rows - shrink * bank.features[members[0], :40].mean(0)
-    clutter = bank.features[random.integers(total, size=len(labels)), random.integers(size, size=len(labels))]
+    clutter = bank.features[
+        random.integers(total, size=len(labels)), random.integers(size, size=len(labels))
+    ]
     features += (shrink * clutter.mean(0)) + _sometimes(random, 0.2, 0.6) * clutter
     if random.random() < 0.4:  # A steeper spectrum, as features have on a narrow domain.
         kept = int(_log_uniform(random, 24, 192))
@@ -166,7 +185,7 @@ def in_span(features: np.ndarray, size: int) -> np.ndarray:
 def draw_task(
     random: np.random.Generator, shape: Shape, bank: Bank | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Padded features, columns (the background is the last) and roles (0 none, 1 support, 2 else)."""
+    """Padded features, columns (the background is last) and roles (0 none, 1 support, 2 else)."""
     labels, support, way = draw_labels(random, shape)
     features = real_features(random, bank, labels) if bank else generated_features(random, labels)
     size = shape.stored + shape.new

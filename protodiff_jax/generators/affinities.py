@@ -95,9 +95,7 @@ def survey(
         _invert(_radial(distances[0], bandwidth) + (1 + RADIAL_RIDGE) * identity),
     ]
     left_out = [-ridge / jnp.diagonal(ridge) for ridge in ridges]
-    geometry = Geometry(
-        views, mask, spreads, reach, slack, bandwidth, jnp.stack([walk, *ridges])
-    )
+    geometry = Geometry(views, mask, spreads, reach, slack, bandwidth, jnp.stack([walk, *ridges]))
     carriers = jnp.stack([walk @ edges, *left_out])
     return geometry, _links(geometry, products, graphs, carriers, pairs, lengths, reach)
 
@@ -135,9 +133,13 @@ def _neighbourhoods(distances: Float[Array, "view stored row"]) -> tuple[Array, 
     """For each graph and row: the distance of the first non-neighbour, and the weights' total."""
     most = min(max(NEIGHBOURS) + 1, distances.shape[1])
     nearest = -jax.lax.top_k(-distances.swapaxes(1, 2), most)[0]
-    nearest = [nearest[which, :, : count + 1] for which, count in zip((0, 0, 1), NEIGHBOURS, strict=True)]
+    nearest = [
+        nearest[which, :, : count + 1] for which, count in zip((0, 0, 1), NEIGHBOURS, strict=True)
+    ]
     reach = [jnp.where(near < _FAR, near, 0).max(-1) for near in nearest]
-    slack = [jax.nn.relu(far[:, None] - near).sum(-1) for far, near in zip(reach, nearest, strict=True)]
+    slack = [
+        jax.nn.relu(far[:, None] - near).sum(-1) for far, near in zip(reach, nearest, strict=True)
+    ]
     return jnp.stack(reach), jnp.stack(slack) + 1e-3
 
 

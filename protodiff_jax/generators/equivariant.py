@@ -76,7 +76,9 @@ def initialise(key: PRNGKeyArray) -> Parameters:
     parameters["controls"] *= 0.05
     biases = {f"{name}_bias": jnp.zeros(shapes[name][0]) for name in ("cell", "summary", "state")}
     controls = jnp.zeros(shapes["controls"][0]).at[2 * WIDTH].set(1.5)
-    parameters["cue"] = parameters["cue"].at[0].set(jnp.zeros(cues).at[jnp.array([0, SIGNALS])].set(0.5))
+    parameters["cue"] = (
+        parameters["cue"].at[0].set(jnp.zeros(cues).at[jnp.array([0, SIGNALS])].set(0.5))
+    )
     return {**parameters, **biases, "controls_bias": controls}
 
 

@@ -46,7 +46,10 @@ def objective(settings: Settings, task: Task, logits: Float[Array, "example way"
 
 
 def descend(
-    loss: Callable[[Array], Array], start: Array, optimiser: optax.GradientTransformation, steps: int
+    loss: Callable[[Array], Array],
+    start: Array,
+    optimiser: optax.GradientTransformation,
+    steps: int,
 ) -> Array:
     """`steps` steps of the optimiser from `start`."""
 

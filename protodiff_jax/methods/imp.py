@@ -1,4 +1,4 @@
-"""Infinite Mixture Prototypes (Allen et al., 2019) with no training: its scales come from the task."""
+"""Infinite Mixture Prototypes (Allen et al., 2019), untrained: its scales come from the task."""
 
 from typing import NamedTuple
 
@@ -47,6 +47,8 @@ def fit(settings: Settings, key: PRNGKeyArray, task: Task) -> Fitted:
 
 def score(fitted: Fitted, queries: Float[Array, "query dim"]) -> Float[Array, "query way"]:
     """The log density of each class's best cluster, up to a constant."""
-    densities = -squared_distances(fitted["means"], centred(fitted, queries)) / (2 * fitted["sigma"])
+    densities = -squared_distances(fitted["means"], centred(fitted, queries)) / (
+        2 * fitted["sigma"]
+    )
     best = jax.ops.segment_max(densities, fitted["labels"], len(fitted["present"]))
     return among_present(fitted, jnp.maximum(best.T, IMPOSSIBLE))

@@ -10,21 +10,16 @@ from protodiff_jax.diffusion import average_probabilities, make_schedule, sample
 from protodiff_jax.episodes import Task
 from protodiff_jax.generators import affinities, equivariant
 from protodiff_jax.generators.equivariant import ROUNDS, Belief, Cues, Parameters, Problem
-from protodiff_jax.methods import soft_kmeans
+from protodiff_jax.methods import discriminant, soft_kmeans
 from protodiff_jax.methods.base import Fitted
 from protodiff_jax.methods.joint_problem import pose
-from protodiff_jax.methods.task_centring import (
-    among_present,
-    centre_task,
-    memberships,
-    score_cosine,
-    thin_pool,
-)
+from protodiff_jax.methods.task_centring import among_present, memberships, thin_pool
 
-# Past the first two limits the answer is soft k-means'. Past the last, the pool is thinned.
+# Past either of the first two limits the network is not used. Past the last, the pool is thinned.
 MOST_CLASSES, MOST_SUPPORT, MOST_UNLABELLED = 128, 1024, 1024
-FALLBACK = soft_kmeans.Settings(centring=0.5, temperature=40.0, steps=3, weight=0.5)
-_SUPPORT_ONLY_TEMPERATURE = 10.0
+# There, soft k-means serves for fewer shots than this, and the support alone for more.
+_FEW_SHOTS = 4
+_FALLBACK = soft_kmeans.Settings(centring=0.6, temperature=40.0, steps=3, weight=0.3)
 _KNOWN_LABEL_LOGIT = 12.0
 
 
@@ -37,13 +32,15 @@ class Settings(NamedTuple):
 
 
 def fit(parameters: Parameters, settings: Settings, key: PRNGKeyArray, task: Task) -> Fitted:
-    """Infers the unlabelled examples' mixing weights. With no samples this is a plain regressor."""
-    if task.way > MOST_CLASSES or len(task.support) > MOST_SUPPORT:
-        steps = jnp.where(task.unlabelled_mask.any(), FALLBACK.steps, 0)
-        centring = jnp.where(task.unlabelled_mask.any(), FALLBACK.centring, 0)
-        return soft_kmeans.fit(FALLBACK._replace(steps=steps, centring=centring), key, task)
-    fitted = _fit_support(task)
-    if not len(task.unlabelled):
+    """Infers the unlabelled examples' mixing weights. With no samples this is a plain regressor.
+
+    With no unlabelled example the answer is linear discriminant analysis of the support.
+    """
+    too_large = task.way > MOST_CLASSES or len(task.support) > MOST_SUPPORT
+    if too_large and len(task.unlabelled) and len(task.support) < _FEW_SHOTS * task.way:
+        return soft_kmeans.fit(_FALLBACK, key, task)
+    fitted = discriminant.fit(key, task)
+    if too_large or not len(task.unlabelled):
         return fitted
 
     frame = affinities.find_frame(*_stored(task))
@@ -66,12 +63,14 @@ def fit(parameters: Parameters, settings: Settings, key: PRNGKeyArray, task: Tas
     # Flat names keep `Fitted` a plain table of arrays.
     for part in (frame, geometry, problem, belief):
         fitted |= _flatten(part)
-    return fitted | {"draws": draws}
+    return fitted | {"draws": draws, "present": labels.any(-1)}
 
 
 def score(parameters: Parameters, fitted: Fitted, queries: Float[Array, "query dim"]) -> Array:
     """Class logits. A query that repeats a stored example gets the answer found for that one."""
-    support_only = score_cosine(fitted, queries)
+    if "prototypes" in fitted:
+        return soft_kmeans.score(fitted, queries)
+    support_only = discriminant.score(fitted, queries)
     if "draws" not in fitted:
         return support_only
     logits = among_present(fitted, score_with_background(parameters, fitted, queries)[:, :-1])
@@ -97,6 +96,15 @@ def score_with_background(
         return jnp.where(twins.any(0), repeated, logits)
 
     return jax.lax.cond(twins.any(0).all(), lambda: repeated, with_new_examples).T
+
+
+def score_draws(
+    fitted: Fitted, unlabelled: Float[Array, "row dim"]
+) -> Float[Array, "draw row column"]:
+    """For some of the pool's examples, the logits from pure noise and then from each sample."""
+    views = affinities.view(_rebuild(affinities.Frame, fitted), unlabelled)
+    twins = affinities.twins(_rebuild(affinities.Geometry, fitted), views)
+    return (fitted["draws"] @ twins / twins.sum(0)).swapaxes(1, 2)
 
 
 class _Context(NamedTuple):
@@ -146,15 +154,6 @@ def _draw(
     numbers = jnp.arange(settings.samples)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers // 2)
     return jax.lax.map(lambda pair: one_sample(*pair), (keys, 1 - 2 * (numbers % 2)))
-
-
-def _fit_support(task: Task) -> Fitted:
-    """Cosine to the class means, for a task that has no unlabelled example."""
-    alone = task._replace(unlabelled=task.support[:0], unlabelled_mask=task.support_mask[:0])
-    fitted = centre_task(alone, 0.0)[1]
-    support = jnp.where(task.support_mask[:, None], task.support, 0) / fitted["magnitude"]
-    temperature = jnp.asarray(_SUPPORT_ONLY_TEMPERATURE)
-    return fitted | {"prototypes": memberships(task).T @ support, "temperature": temperature}
 
 
 def _stored(task: Task) -> tuple[Array, Array]:

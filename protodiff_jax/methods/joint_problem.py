@@ -48,7 +48,9 @@ def _imp_shares(angular: Array, labels: Array, unlabelled: Array) -> Array:
     way, present = len(labels), labels.any(-1)
     means = labels @ angular / jnp.maximum(labels.sum(-1, keepdims=True), 1)
     means = jnp.where(present[:, None], means, 10)  # An empty class lies out of every reach.
-    scale = squared_distances(angular, means).min(-1) @ unlabelled / (unlabelled.sum() + 1e-6) + 1e-3
+    scale = (
+        squared_distances(angular, means).min(-1) @ unlabelled / (unlabelled.sum() + 1e-6) + 1e-3
+    )
     task = make_task(means, jnp.arange(way), way, angular, unlabelled_mask=unlabelled)
     sigma = _IMP_SIGMA * scale
     clusters = imp_clusters(task, _IMP_THRESHOLD * scale, sigma, sigma)

@@ -23,7 +23,9 @@ def centre_task(task: Task, centring: float) -> tuple[Task, Fitted]:
     features = centred(fitted, features) * mask[:, None]
     support, unlabelled = jnp.split(features, [len(task.support)])
     masks = {"support_mask": task.support_mask, "unlabelled_mask": task.unlabelled_mask}
-    return make_task(support, task.support_labels, task.way, unlabelled, shot=task.shot, **masks), fitted
+    return make_task(
+        support, task.support_labels, task.way, unlabelled, shot=task.shot, **masks
+    ), fitted
 
 
 def centred(fitted: Fitted, features: Float[Array, "row dim"]) -> Float[Array, "row dim"]:

@@ -21,6 +21,11 @@ RIVALS = {
     "pt_map": pt_map,
     "imp": imp,
 }
+# Each method's network in the shipped weights, and its sampler.
+NETWORKS = {
+    "protodiff": ("denoiser", joint.Settings()),
+    "protodiff_regressor": ("regressor", joint.Settings(samples=0)),
+}
 
 
 def _shipped(name: str, network: str, settings: joint.Settings) -> Method:
@@ -42,6 +47,5 @@ METHODS: tuple[Method, ...] = (
         )
         for name, rival in RIVALS.items()
     ),
-    _shipped("protodiff", "denoiser", joint.Settings()),
-    _shipped("protodiff_regressor", "regressor", joint.Settings(samples=0)),
+    *(_shipped(name, *network) for name, network in NETWORKS.items()),
 )
