@@ -22,6 +22,15 @@ def against_protonet() -> ConfigDict:
     return config
 
 
+def from_scratch(config: ConfigDict, steps: int, halvings: range) -> None:
+    """The IMP paper's recipe: episodes alone, by RMSprop, with the rate halved at `halvings`."""
+    config.encoder.final_relu = True
+    config.pretrain.steps = 0
+    config.episodic.update(steps=steps, optimizer="rmsprop", schedule="milestones", warmup=0.0)
+    config.episodic.update(milestones=tuple(step / steps for step in halvings), decay=0.5)
+    config.episodic.update(learning_rate=1e-3, head_learning_rate=1e-3, clip=0.0, augment=False)
+
+
 def omniglot() -> ConfigDict:
     """Drawings at 28 pixels, with every quarter turn as a new character."""
     config = against_protonet()
@@ -30,6 +39,12 @@ def omniglot() -> ConfigDict:
     config.pretrain.update(steps=30_000, cosine_scale=16.0, validate_every=30_000)
     config.episodic.update(steps=5000, validate_every=500)
     return config
+
+
+def omniglot_paper(config: ConfigDict) -> None:
+    """The settings of the authors' code."""
+    from_scratch(config, 20_000, range(4000, 20_000, 2000))
+    config.learner.update(sigma=5.0, concentration=0.1)
 
 
 def omniglot_cpu(config: ConfigDict) -> None:
@@ -42,4 +57,4 @@ def omniglot_cpu(config: ConfigDict) -> None:
 def get_config(variants: str = "") -> ConfigDict:
     config = omniglot()
     config.episode.update(way=10, shot=10, query=10, grouped=True)
-    return base.with_variants(config, variants, {"cpu": omniglot_cpu})
+    return base.with_variants(config, variants, {"paper": omniglot_paper, "cpu": omniglot_cpu})

@@ -18,6 +18,12 @@ def mini_imagenet() -> ConfigDict:
     return config
 
 
+def paper(config: ConfigDict) -> None:
+    """The settings of the authors' code."""
+    imp_alphabets.from_scratch(config, 100_000, range(20_000, 100_000, 20_000))
+    config.learner.update(sigma=15.0, concentration=1e-5)
+
+
 def cpu(config: ConfigDict) -> None:
     """A Conv-4 whose width is in its last blocks, at 32 pixels."""
     config.data.update(store_size=56, image_size=32, min_crop=0.4)
@@ -27,7 +33,10 @@ def cpu(config: ConfigDict) -> None:
     config.evaluation.validation_examples = 200
 
 
+VARIANTS = {"paper": paper, "cpu": cpu}
+
+
 def get_config(variants: str = "") -> ConfigDict:
     config = mini_imagenet()
     config.episode.shot = 5
-    return base.with_variants(config, variants, {"cpu": cpu})
+    return base.with_variants(config, variants, VARIANTS)

@@ -12,4 +12,4 @@ def get_config(variants: str = "") -> ConfigDict:
     config = imp_mini_5shot.mini_imagenet()
     config.episode.update(unlabelled=5, distractors=5)
     config.episodic.labelled_share = 0.4
-    return base.with_variants(config, variants, {"cpu": imp_mini_5shot.cpu})
+    return base.with_variants(config, variants, imp_mini_5shot.VARIANTS)

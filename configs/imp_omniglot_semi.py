@@ -19,4 +19,4 @@ def get_config(variants: str = "") -> ConfigDict:
     config = imp_alphabets.omniglot()
     config.episode.update(query=5, unlabelled=5, distractors=5)
     config.episodic.update(way=20, query=3, labelled_share=0.4)
-    return base.with_variants(config, variants, {"cpu": cpu})
+    return base.with_variants(config, variants, {"paper": imp_alphabets.omniglot_paper, "cpu": cpu})

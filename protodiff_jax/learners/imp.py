@@ -118,7 +118,9 @@ class IMP(Learner):
     def setup(self) -> None:
         self.sigma_labelled = log_parameter(self, "sigma_labelled", self.sigma)
         self.sigma_unlabelled = (
-            self.sigma_labelled if self.tied else log_parameter(self, "sigma_unlabelled", self.sigma)
+            self.sigma_labelled
+            if self.tied
+            else log_parameter(self, "sigma_unlabelled", self.sigma)
         )
 
     def task_threshold(self, task: Task) -> Array:
