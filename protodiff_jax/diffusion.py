@@ -77,10 +77,12 @@ def sample(
     *,
     steps: int = 10,
     sampler: str = "ddim",
+    whole_path: bool = False,
 ) -> Array:
     """Draws one signal from pure noise, in `steps` evenly spaced calls of `denoise`.
 
     One step returns the denoiser's estimate of the mean. For several samples, `vmap` over keys.
+    With `whole_path` it returns all `steps` + 1 states, from the noise to the signal.
 
     >>> sample(jax.random.key(0), lambda x, t: jnp.ones(2), (2,), make_schedule()).tolist()
     [1.0, 1.0]
@@ -91,13 +93,14 @@ def sample(
         raise UserError(f"A sampler cannot take {steps} steps. Choose from 1 to T = {last}.")
     times = jnp.asarray(np.linspace(last, 0, steps + 1).round(), jnp.int32)
 
-    def step(noisy: Array, inputs: tuple[Array, Array, Array]) -> tuple[Array, None]:
+    def step(noisy: Array, inputs: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         step_key, now, then = inputs
-        return move(step_key, noisy, denoise(noisy, now), alpha_bars[now], alpha_bars[then]), None
+        return move(step_key, noisy, denoise(noisy, now), alpha_bars[now], alpha_bars[then]), noisy
 
     keys = jax.random.split(key, steps + 1)
     start = jax.random.normal(keys[0], shape)
-    return jax.lax.scan(step, start, (keys[1:], times[:-1], times[1:]))[0]
+    end, before = jax.lax.scan(step, start, (keys[1:], times[:-1], times[1:]))
+    return jnp.concatenate([before, end[None]]) if whole_path else end
 
 
 def average_probabilities(logits: Float[Array, "sample ..."]) -> Float[Array, "..."]:

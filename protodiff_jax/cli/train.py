@@ -22,7 +22,10 @@ def add_experiment_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(overrides=[])
 
 
-add_arguments = add_experiment_arguments
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds this command's flags."""
+    add_experiment_arguments(parser)
+    parser.add_argument("--test-data", help="for a cross-domain config: the data to test on")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -34,5 +37,16 @@ def run(arguments: argparse.Namespace) -> None:
     from protodiff_jax.training.experiment import run_experiment
 
     workdir = arguments.workdir or Path("runs") / request.name
-    rows = run_experiment(request, workdir, arguments.data, arguments.splits, reuse=arguments.reuse)
-    print(format_table(rows))
+    rows = run_experiment(
+        request,
+        workdir,
+        arguments.data,
+        arguments.splits,
+        reuse=arguments.reuse,
+        test_data=arguments.test_data,
+    )
+    print(format_table(rows), flush=True)
+
+    from protodiff_jax.training.report import refresh_report
+
+    refresh_report(workdir)

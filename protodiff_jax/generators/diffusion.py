@@ -6,7 +6,7 @@ from flax import linen as nn
 from jaxtyping import Array, PRNGKeyArray
 
 from protodiff_jax import diffusion
-from protodiff_jax.generators.base import Condition, Generator, Signal
+from protodiff_jax.generators.base import Condition, Generator, Signal, Vectors
 from protodiff_jax.generators.transformer import Transformer
 
 # Recovering the signal from predicted noise divides by √ᾱ_t, which ends near zero.
@@ -62,7 +62,12 @@ class Diffusion(Generator):
         error = output[: len(signal)] - (noise if self.predict_noise else signal)
         return estimate[-len(signal) :], jnp.square(error).mean()
 
-    def draw(self, key: PRNGKeyArray, condition: Condition) -> Signal:
+    def path(self, key: PRNGKeyArray, vanilla: Vectors) -> Array:
+        """The prototypes at each of the sampler's steps, from noise to one sample."""
+        origin, size, condition = self._frame(vanilla)
+        return origin + size * self.draw(key, condition, True).reshape(-1, *vanilla.shape)
+
+    def draw(self, key: PRNGKeyArray, condition: Condition, whole_path: bool = False) -> Signal:
         # A bound module may not be called under `scan`, and a pure function of its weights may.
         module, variables = self.unbind()
         denoise = nn.apply(Diffusion.denoise, module)
@@ -73,4 +78,5 @@ class Diffusion(Generator):
             self.alpha_bars,
             steps=self.sampler_steps,
             sampler=self.sampler,
+            whole_path=whole_path,
         )

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from protodiff_jax.evaluation.results import plus_minus
 from protodiff_jax.files import write_json, write_text
-from protodiff_jax.reporting.figures import COLOURS, GREY, new_figure, save_figure
+from protodiff_jax.reporting.figures import GREY, colour, new_figure, save_figure
 from protodiff_jax.reporting.tables import write_csv
 
 FORMAT = 1
@@ -130,20 +130,21 @@ def plot(result: Result) -> Figure:
     figure, axes = new_figure(1, len(panels), max(3.6, 0.6 * len(settings)), 3.2)
     for panel, (title, shown) in zip(axes[0], panels.items(), strict=True):
         for number, name in enumerate(series):
-            colour = GREY if shown is published else COLOURS[number % len(COLOURS)]
+            shade = GREY if shown is published else colour(number)
             points = [row for row in shown if row["series"] == name]
             shift = 0.08 * (number - (len(series) - 1) / 2)
             places = [settings.index(row["setting"]) + shift for row in points]
             heights, errors = ([row[key] for row in points] for key in ("accuracy", "ci95"))
-            panel.errorbar(places, heights, errors, fmt="o", ms=4, color=colour, label=name)
+            panel.errorbar(places, heights, errors, fmt="o", ms=4, color=shade, label=name)
             # Only numbers have an order that a line can follow.
             numbers = [n for n, row in enumerate(points) if row["setting"][:1].isdigit()]
-            panel.plot([places[n] for n in numbers], [heights[n] for n in numbers], color=colour)
+            panel.plot([places[n] for n in numbers], [heights[n] for n in numbers], color=shade)
         slanted = sum(map(len, settings)) > 28
         style: dict[str, Any] = {"rotation": 25, "ha": "right"} if slanted else {}
         panel.set_xticks(range(len(settings)), settings, **style)
         panel.set(title=title, xlabel=result["title"], xlim=(-0.5, len(settings) - 0.5))
     axes[0, 0].set_ylabel("Accuracy (%)")
     if len(series) > 1:
-        axes[0, 0].legend(frameon=False)
+        entries = axes[0, 0].get_legend_handles_labels()
+        figure.legend(*entries, loc="outside upper center", ncols=len(series), frameon=False)
     return figure

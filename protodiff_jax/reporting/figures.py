@@ -14,10 +14,17 @@ GREY = "#8a8a8a"
 DOTS_AN_INCH = 120
 
 
-def new_figure(rows: int, columns: int, width: float, height: float) -> tuple[Figure, Any]:
-    """A figure and its 2-D array of panels, each of that size in inches."""
+def colour(number: int) -> str:
+    """The colour of a class or a line."""
+    return COLOURS[number % len(COLOURS)]
+
+
+def new_figure(
+    rows: int, columns: int, width: float, height: float, widths: tuple[int, ...] | None = None
+) -> tuple[Figure, Any]:
+    """A figure and its 2-D array of panels, of that mean size in inches and relative `widths`."""
     figure = Figure((columns * width, rows * height), DOTS_AN_INCH, layout="constrained")
-    axes = figure.subplots(rows, columns, squeeze=False)
+    axes = figure.subplots(rows, columns, squeeze=False, width_ratios=widths)
     for panel in axes.flat:
         panel.spines[["top", "right"]].set_visible(False)
     return figure, axes

@@ -1,5 +1,6 @@
 """One experiment, from a config and a data set to `results.json`."""
 
+import contextlib
 import functools
 import hashlib
 import importlib.metadata
@@ -21,7 +22,9 @@ from protodiff_jax.evaluation.requirements import check_episodes
 from protodiff_jax.files import read_json, write_json
 from protodiff_jax.training import build, stages
 from protodiff_jax.training.checks import check_config
-from protodiff_jax.training.examples import Pool, batch_encoder, first_examples, with_rotations
+from protodiff_jax.training.compilation import quick_compilation
+from protodiff_jax.training.examples import Pool, first_examples, with_rotations
+from protodiff_jax.training.features import pool_features
 from protodiff_jax.training.forecast import warn_if_slow
 from protodiff_jax.training.loop import Stage, run_stage
 from protodiff_jax.training.model import Weights
@@ -39,32 +42,54 @@ def run_experiment(
     splits: str | None = None,
     *,
     reuse: Sequence[Path] = (),
+    test: bool = True,
+    test_data: str | None = None,
 ) -> list[results.Row]:
     """Trains what is left to train, tests every method, and returns the rows of the results.
 
     A stage that one of the `reuse` workdirs has finished with the same settings is copied from it.
+    Without `test` it only trains, and there are no rows. `test_data` is where the data set of
+    `config.evaluation.dataset` is.
     """
+    with quick_compilation() if request.config.quick_compile else contextlib.nullcontext():
+        return _run_experiment(request, workdir, data_path, splits, reuse, test, test_data)
+
+
+def _run_experiment(
+    request: Request,
+    workdir: Path,
+    data_path: str | None,
+    splits: str | None,
+    reuse: Sequence[Path],
+    test: bool,
+    test_data: str | None,
+) -> list[results.Row]:
     folder = Workdir(workdir)
     config = folder.reconcile(request)
     check_config(config)
     lengths = {"pretrain": config.pretrain.steps, "episodic": config.episodic.steps}
     location = data_path or data.default_path(config.data.name)
-    rows = _finished_rows(folder, lengths)
+    rows = [] if test_data else _finished_rows(folder, lengths)
     if rows and not data_path:
         return rows
     dataset = data.open_dataset(location, splits, name=config.data.name)
-    parts = _checked_splits(config, dataset, location)
+    parts = checked_splits(config, dataset, location)
+    tested = None if rows else _other_domain(config, test_data)
     with folder.locked():
         description = _describe(folder, request, folder.reconcile(request), parts)
+        folder.note_source(location, splits)
         if rows:
             return rows
         warn_if_slow(config)
         experiment = _Experiment(config, folder, description, parts, [*map(Workdir, reuse)])
         experiment.train()
+        if not test:
+            return []
         spec = build.test_spec(config)
         setting = "semi-supervised" if spec.unlabelled else "inductive"
         episodes = config.evaluation.episodes
-        protocol = results.Protocol(dataset.name, parts["test"], spec, setting, episodes, config.seed)
+        dataset, split = tested or (dataset, parts["test"])
+        protocol = results.Protocol(dataset.name, split, spec, setting, episodes, config.seed)
         model = load_model(workdir)
         methods = list(model.methods.values())
         comparison = compare_trained(model, methods, protocol, data.from_imagenet(dataset))
@@ -81,14 +106,34 @@ def _finished_rows(folder: Workdir, lengths: Record) -> list[results.Row]:
     return stored["results"] if whole and stored.get("steps") == lengths else []
 
 
-def _checked_splits(config: ConfigDict, dataset: data.Dataset, path: str) -> dict[str, data.Split]:
-    if missing := [name for name in ("train", "val", "test") if name not in dataset.splits]:
+def _other_domain(config: ConfigDict, path: str | None) -> tuple[data.Dataset, data.Split] | None:
+    """The data of a cross-domain test, checked and decoded before any training."""
+    name = config.evaluation.dataset
+    if not name:
+        if path:
+            raise UserError("Name the --test-data with --config.evaluation.dataset=NAME.")
+        return None
+    location = path or data.default_path(name)
+    dataset = data.open_dataset(location, name=name, flag="--test-data")
+    if "test" not in dataset.splits:
+        raise UserError(f"{location} has no test split. Give --test-data the classes to test on.")
+    split = first_examples(dataset.splits["test"], config.data.examples_per_class)
+    check_episodes(split, build.test_spec(config))
+    load_examples(config, split)
+    return dataset, split
+
+
+def checked_splits(config: ConfigDict, dataset: data.Dataset, path: str) -> dict[str, data.Split]:
+    splits = dict(dataset.splits)
+    if config.data.validate_on_train and "train" in splits:
+        splits["val"] = splits["train"]
+    if missing := [name for name in ("train", "val", "test") if name not in splits]:
         raise UserError(
             f"{path} has no {' or '.join(missing)} split. Training needs train, val and test "
             "classes: put them in folders of those names, or list them with --splits=DIR."
         )
     limit = config.data.examples_per_class
-    parts = {name: first_examples(split, limit) for name, split in dataset.splits.items()}
+    parts = {name: first_examples(split, limit) for name, split in splits.items()}
     check_episodes(parts["train"], build.train_spec(config))
     validated = first_examples(parts["val"], config.evaluation.validation_examples)
     for split in (validated, parts["test"]):
@@ -146,7 +191,8 @@ def recipe(config: ConfigDict, stage: str) -> Flat:
     Stage 1's leaves out the seed and the episodes that validate it, so that runs over seeds and
     shots can share one encoder. Keys that act at test time are left out of every recipe.
     """
-    ignored: tuple[str, ...] = ("methods", "sampler.", "evaluation.episodes")
+    ignored: tuple[str, ...] = ("methods", "sampler.", "evaluation.episodes", "quick_compile")
+    ignored += ("evaluation.dataset",)
     if stage == STAGE_ONE:
         ignored += ("seed", "episod", "learner.", "evaluation.", "encoder.frozen")
     if stage == STAGE_ONE or build.model(config, stage).head.generator is None:
@@ -180,7 +226,7 @@ class _Experiment:
         origin: Weights = {}
         if build.has_stage_one(config):
             origin = self._finish(STAGE_ONE, lambda: self._pretrain(sizes["pretrain.batch"]))
-            if "whitening" not in origin:
+            if "class_means" not in origin:
                 origin |= stages.feature_transforms(config, origin, self.labelled, self.validation)
                 self.folder.save_weights(STAGE_ONE, origin, self.folder.load_weights(STAGE_ONE)[1])
 
@@ -188,9 +234,9 @@ class _Experiment:
         def inputs() -> tuple[Pool, stages.Validation]:
             if not build.is_frozen(config):
                 return self.pool, self.validation
-            encode = batch_encoder(build.encoder(config), origin)
             train, held_out = (
-                Pool(pool.split, encode(pool.values)) for pool in (self.pool, self.validation.pool)
+                Pool(pool.split, pool_features(config, origin, pool))
+                for pool in (self.pool, self.validation.pool)
             )
             return train, stages.Validation(config, held_out)
 

@@ -47,6 +47,8 @@ def plan(ablation: Ablation, row: Row, shot: int, seed: int) -> Trial:
     start = flatten(ablation.config) | {"episode.shot": shot, "seed": seed}
     wanted = from_flat(start | dict(row.changes))
     check_config(wanted)
+    if wanted.evaluation.dataset:
+        raise UserError("A sweep tests on its own data's classes. Unset config.evaluation.dataset.")
     method = row.method or wanted.methods[-1]
     flat = flatten(wanted)
     trained = flat | {key: start[key] for key in TEST_TIME_KEYS}

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,6 +62,19 @@ class Workdir:
     def config(self) -> ConfigDict:
         """The stored config. Keys that it predates take their defaults."""
         return from_flat(self.description()["config"])
+
+    def note_source(self, data: str, splits: str | None) -> None:
+        """Remembers where the data was, as a hint for `protodiff report`."""
+        given = {"data": data, "splits": splits}
+        for key, path in given.items():
+            given[key] = os.path.abspath(path) if path and os.path.exists(path) else path
+        write_json(self.path / "source.json", {"format": FORMAT, **given})
+
+    def source(self) -> tuple[str | None, str | None]:
+        """The `--data` and `--splits` of the last run here. They may have moved since."""
+        file = self.path / "source.json"
+        stored = read_json(file, FORMAT) if file.is_file() else {}
+        return stored.get("data"), stored.get("splits")
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
