@@ -1,14 +1,19 @@
-"""Atomic writes, format versions and the cache folder."""
+"""Atomic writes, paths in buckets, format versions and the cache folder."""
 
 import contextlib
+import errno
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from protodiff_jax.errors import UserError
+
+_SCRATCH = f".{'[0-9a-f]' * 32}.tmp*"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def cache_dir(kind: str) -> Path:
@@ -19,21 +24,67 @@ def cache_dir(kind: str) -> Path:
     return folder
 
 
+def is_remote(path: str | os.PathLike[str]) -> bool:
+    """Whether a path is in a Cloud Storage bucket. `pathlib` turns `gs://` into `gs:/`."""
+    return os.fspath(path).startswith("gs:/")
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    """A local path, or for `gs://` an `etils.epath` one, which has the methods that we use."""
+    if not is_remote(path):
+        return Path(path)
+    import fsspec
+    from etils import epath
+
+    # Another host may have written since a folder was last listed.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    try:
+        fsspec.get_filesystem_class("gcs")
+    except ImportError as error:
+        raise UserError(f"To use {path}, run: pip install 'protodiff-jax[gcs]'") from error
+    return cast(Path, epath.Path("gs://" + os.fspath(path).removeprefix("gs:").lstrip("/")))
+
+
+def modified(path: Path) -> float:
+    """When a file was last written, in seconds."""
+    status: Any = path.stat()
+    return status.mtime if is_remote(path) else status.st_mtime
+
+
 @contextlib.contextmanager
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields a scratch path beside `path`, and moves it into place if the block succeeds."""
-    target = Path(path)
+    """Yields a local scratch path, and moves it to `path` if the block succeeds."""
+    target = as_path(path)
     if target.is_dir():
         raise UserError(f"{target} is a folder. Give the name of a file to write.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".{uuid.uuid4().hex}.tmp{target.suffix}")
+    folder = Path(tempfile.gettempdir()) if is_remote(target) else target.parent
+    scratch = folder / f".{uuid.uuid4().hex}.tmp{target.suffix}"
     try:
+        folder.mkdir(parents=True, exist_ok=True)
         yield scratch
+        if is_remote(target):  # An object appears when its upload is complete.
+            target.write_bytes(scratch.read_bytes())
+            return
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
         scratch.replace(target)
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise UserError(
+            f"Cannot write {target}: {error.strerror}. Nothing is lost; free some disk space and "
+            "run the same command again."
+        ) from error
     finally:
-        scratch.unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            scratch.unlink()
+
+
+def remove_scratch(folder: Path) -> None:
+    """Deletes the scratch files that a killed process left under a folder that nobody is using."""
+    if not is_remote(folder):
+        for scratch in folder.rglob(_SCRATCH):
+            scratch.unlink(missing_ok=True)
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:

@@ -10,6 +10,7 @@ import importlib
 import logging
 import os
 import platform
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -40,9 +41,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, OSError) as error:
         print(f"protodiff: {error}", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
+    except (
+        KeyboardInterrupt
+    ) as interrupt:  # Training gives the number of the signal that it caught.
         print("protodiff: interrupted", file=sys.stderr)
-        return 130
+        return 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT)
     return 0
 
 
@@ -62,7 +65,7 @@ def _run(words: list[str]) -> None:
         arguments, rest = parser.parse_known_args(words)
         arguments.overrides = rest
     _log_to_stderr()
-    _keep_freed_memory()
+    keep_freed_memory()
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir("compiled")))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     command.run(arguments)
@@ -75,7 +78,7 @@ def _log_to_stderr() -> None:
     logger.propagate = False
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Stops glibc from unmapping XLA's scratch memory after each step, and faulting it in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold, arena_max = -1, -3, -8

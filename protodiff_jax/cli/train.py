@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from protodiff_jax.cli.pod import add_pod_arguments, joined
+
 
 def add_experiment_arguments(parser: argparse.ArgumentParser) -> None:
     """The flags that `train` and `sweep` share."""
@@ -26,6 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds this command's flags."""
     add_experiment_arguments(parser)
     parser.add_argument("--test-data", help="for a cross-domain config: the data to test on")
+    parser.add_argument(
+        "--profile", type=Path, metavar="DIR", help="write a trace of five steps of each stage"
+    )
+    add_pod_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -33,20 +39,23 @@ def run(arguments: argparse.Namespace) -> None:
 
     request = load_request(arguments.config, arguments.overrides)
 
+    from protodiff_jax import hosts
     from protodiff_jax.evaluation.results import format_table
     from protodiff_jax.training.experiment import run_experiment
 
     workdir = arguments.workdir or Path("runs") / request.name
-    rows = run_experiment(
-        request,
-        workdir,
-        arguments.data,
-        arguments.splits,
-        reuse=arguments.reuse,
-        test_data=arguments.test_data,
-    )
-    print(format_table(rows), flush=True)
+    with joined(arguments):
+        rows = run_experiment(
+            request,
+            workdir,
+            arguments.data,
+            arguments.splits,
+            reuse=arguments.reuse,
+            test_data=arguments.test_data,
+            profile=arguments.profile,
+        )
+        print(format_table(rows), flush=True)
 
-    from protodiff_jax.training.report import refresh_report
+        from protodiff_jax.training.report import refresh_report
 
-    refresh_report(workdir)
+        hosts.on_first(lambda: refresh_report(workdir))

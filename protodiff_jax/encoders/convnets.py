@@ -21,6 +21,7 @@ class Conv4(nn.Module):
     dtype: Any = jnp.float32
     axis_name: str | None = None
     lowering: str = "auto"
+    remat: bool = False
 
     @nn.compact
     def __call__(self, images: Images, train: bool = False) -> Float[Array, "example dim"]:
@@ -30,9 +31,10 @@ class Conv4(nn.Module):
                 "Raise config.data.image_size."
             )
         maps = [images.astype(self.dtype)]
+        kind = nn.remat(self.block, static_argnums=2) if self.remat else self.block
         for number, width in enumerate(self.widths, 1):
             relu = self.final_relu or number < len(self.widths)
-            block = self.block(width, relu, self.axis_name, self.lowering, name=f"block_{number}")
+            block = kind(width, relu, self.axis_name, self.lowering, name=f"block_{number}")
             maps.append(block(maps[-1], train))
         return self.read_out(maps[1:], train).astype(jnp.float32)
 

@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,28 +10,31 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
+from protodiff_jax import sharding
 from protodiff_jax.episodes import ClassIndex, Episode, EpisodeSpec, make_task, sample_episode
 from protodiff_jax.methods.base import Method
 from protodiff_jax.prototypes import accuracy
 
-# Episodes scored at once hold at most about this many feature values.
+# The episodes that a device scores at once hold at most about this many feature values.
 _VALUES_AT_ONCE = 4_000_000
 _EPISODES_AT_ONCE = 50
 
 
-def _keys(seed: int | Array, stream: int, count: int) -> PRNGKeyArray:
+def _keys(seed: int | Array, stream: int, numbers: Array) -> PRNGKeyArray:
     key = jax.random.fold_in(jax.random.key(seed), stream)
-    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(count))
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(jax.jit, static_argnums=1)
+def _draw(index: ClassIndex, spec: EpisodeSpec, seed: int, first: int) -> Episode:
+    keys = _keys(seed, 0, first + jnp.arange(_EPISODES_AT_ONCE))
+    return jax.vmap(lambda key: sample_episode(key, index, spec))(keys)
+
+
 def draw_episodes(index: ClassIndex, spec: EpisodeSpec, count: int, seed: int) -> Episode:
     """`count` stacked episodes. Episode n depends on the seed and n alone."""
-    size = min(count, _EPISODES_AT_ONCE)
-    drawn = -(-count // size) * size
-    draw = jax.vmap(lambda key: sample_episode(key, index, spec))
-    batches = jax.lax.map(draw, _keys(seed, 0, drawn).reshape(-1, size))
-    return jax.tree.map(lambda part: part.reshape(drawn, part.shape[-1])[:count], batches)
+    parts = [_draw(index, spec, seed, first) for first in range(0, count, _EPISODES_AT_ONCE)]
+    return jax.tree.map(lambda *arrays: jax.device_put(np.concatenate(arrays)[:count]), *parts)
 
 
 def score_episodes(
@@ -42,49 +46,66 @@ def score_episodes(
     seed: int = 0,
     transductive: bool = False,
 ) -> np.ndarray:
-    """The accuracy on each episode, in percent.
+    """The accuracy on each episode, in percent. Hosts and their accelerators share the work.
 
     Weights that `method` holds in a `jax.tree_util.Partial` can change without recompilation.
     """
-    return np.asarray(_score(*_functions(method), features, episodes, seed, spec, transductive))
+    return _scorer(method, features, episodes, spec, seed, transductive)(len(episodes.query))
 
 
 def timed_scores(
     method: Method, features: ArrayLike, episodes: Episode, spec: EpisodeSpec, *, seed: int = 0
 ) -> tuple[np.ndarray, float, float]:
     """`score_episodes`, with its seconds of wall time and of CPU time, compilation left out."""
-    inputs = jax.block_until_ready((*_functions(method), jnp.asarray(features), episodes, seed))
-    compiled = _score.lower(*inputs, spec, False).compile()
+    score_first = _scorer(method, features, episodes, spec, seed, False)
+    score_first(1)
     wall, processor = time.perf_counter(), time.process_time()
-    scores = np.asarray(compiled(*inputs))
+    scores = score_first(len(episodes.query))
     return scores, time.perf_counter() - wall, time.process_time() - processor
 
 
-def _functions(method: Method) -> list[Partial]:
-    return [f if isinstance(f, Partial) else Partial(f) for f in (method.fit, method.score)]
+def _scorer(
+    method: Method,
+    features: ArrayLike,
+    episodes: Episode,
+    spec: EpisodeSpec,
+    seed: int,
+    transductive: bool,
+) -> Callable[[int], np.ndarray]:
+    """From a number to the scores of the first so many episodes, all by one compiled program."""
+    functions = [f if isinstance(f, Partial) else Partial(f) for f in (method.fit, method.score)]
+    shared = sharding.to_workers((*functions, features, seed))
+    score = functools.partial(_score, spec, transductive, *shared)
+    episodes, total = jax.device_get(episodes), len(episodes.query)
+    examples = sum(
+        part.shape[1] for part in (episodes.support, episodes.query, episodes.unlabelled)
+    )
+    values = examples * max(np.shape(features)[1], examples)
+    chunks = -(-total // min(_EPISODES_AT_ONCE, max(1, _VALUES_AT_ONCE // values)))
+
+    def score_first(count: int) -> np.ndarray:
+        rows = np.arange(count), jax.tree.map(lambda array: array[:count], episodes)
+        return sharding.map_rows(score, rows, -(-total // chunks), "Scoring")
+
+    return score_first
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _score(
+    spec: EpisodeSpec,
+    transductive: bool,
     fit: Partial,
     score: Partial,
     features: Array,
-    episodes: Episode,
     seed: int,
-    spec: EpisodeSpec,
-    transductive: bool,
+    chunk: tuple[Array, Episode],
 ) -> Array:
-    def score_one(inputs: tuple[PRNGKeyArray, Episode]) -> Array:
-        key, episode = inputs
+    def score_one(key: PRNGKeyArray, episode: Episode) -> Array:
         queries = features[episode.query]
         unlabelled = queries if transductive else features[episode.unlabelled]
         support = features[episode.support]
         task = make_task(support, episode.support_labels, spec.way, unlabelled, shot=spec.shot)
         return accuracy(score(fit(key, task), queries), episode.query_labels)
 
-    count = len(episodes.query)
-    examples = sum(part.shape[1] for part in (episodes.support, episodes.query, episodes.unlabelled))
-    most = min(_EPISODES_AT_ONCE, max(1, _VALUES_AT_ONCE // (examples * max(features.shape[1], examples))))
-    # A divisor leaves no remainder, which would be compiled a second time.
-    batch = max(size for size in range(1, most + 1) if count % size == 0)
-    return jax.lax.map(score_one, (_keys(seed, 1, count), episodes), batch_size=batch)
+    numbers, episodes = chunk
+    return jax.vmap(score_one)(_keys(seed, 1, numbers), episodes)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jinja2
 from matplotlib.figure import Figure
 
-from protodiff_jax.files import write_text
+from protodiff_jax.files import as_path, write_text
 from protodiff_jax.reporting.figures import save_figure
 from protodiff_jax.reporting.tables import printable
 
@@ -38,7 +38,7 @@ def write_page(path: Path, title: str, sections: Sequence[Section]) -> None:
     """Writes the page, and its figures as `figures/<name>.png` in the same folder."""
 
     def embed(picture: Picture) -> str:
-        file = path.parent / "figures" / f"{picture.name}.png"
+        file = as_path(path).parent / "figures" / f"{picture.name}.png"
         save_figure(picture.figure, file)
         return f"data:image/png;base64,{base64.b64encode(file.read_bytes()).decode()}"
 

@@ -19,8 +19,8 @@ from protodiff_jax.generators import GENERATORS
 from protodiff_jax.generators.conditions import CONDITIONS
 from protodiff_jax.generators.transformer import Transformer
 from protodiff_jax.learners import LEARNERS
+from protodiff_jax.sharding import DEVICE_AXIS
 from protodiff_jax.training.model import Encoder, Head, Model
-from protodiff_jax.training.step import DEVICE_AXIS
 from protodiff_jax.training.workdir import STAGE_ONE
 
 Built = TypeVar("Built")

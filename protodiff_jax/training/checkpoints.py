@@ -1,17 +1,26 @@
-"""Orbax checkpoints of one stage. Each holds the latest state and the best weights so far."""
+"""Orbax checkpoints of one stage. Each holds the latest state and the best weights so far.
 
+Host 0 writes them, as NumPy arrays, so any number of hosts and devices can read them. In a bucket
+a checkpoint is one zip file, which appears whole or not at all.
+"""
+
+import contextlib
+import io
 import logging
 import shutil
+import tempfile
+import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from orbax.checkpoint import v1 as orbax
 
+from protodiff_jax import hosts
 from protodiff_jax.errors import UserError
-from protodiff_jax.files import check_format
+from protodiff_jax.files import atomic_path, check_format, is_remote
 from protodiff_jax.training.step import Tree
 
 FORMAT = 1
@@ -20,10 +29,27 @@ logger = logging.getLogger(__name__)
 Record = dict[str, Any]
 
 
+@contextlib.contextmanager
+def _orbax() -> Iterator[Any]:
+    """Orbax, set to work without the other hosts. It is slow to import, and only training needs it."""
+    from orbax.checkpoint import v1 as orbax
+
+    context = orbax.Context()
+    if jax.process_count() > 1:
+        context.multiprocessing.primary_host = jax.process_index()
+        context.multiprocessing.active_processes = {jax.process_index()}
+        context.multiprocessing.barrier_sync_key_prefix = f"host{jax.process_index()}"
+    with context:
+        yield orbax
+
+
 def _named(tree: Tree) -> dict[str, np.ndarray]:
     """Leaves by their paths: a form that depends on no class of Optax's or ours."""
     leaves = jax.tree.leaves_with_path(jax.device_get(tree))
-    return {jax.tree_util.keystr(path, simple=True, separator=":"): np.asarray(leaf) for path, leaf in leaves}
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=":"): np.asarray(leaf)
+        for path, leaf in leaves
+    }
 
 
 def _checksum(arrays: dict[str, np.ndarray]) -> int:
@@ -34,51 +60,107 @@ def _checksum(arrays: dict[str, np.ndarray]) -> int:
 
 
 def _newest_first(folder: Path) -> list[Path]:
-    saved = [path for path in folder.glob("*") if path.name.isdigit()]
-    return sorted(saved, key=lambda path: -int(path.name))
+    saved = [path for path in folder.glob("*") if path.name.removesuffix(".zip").isdecimal()]
+    return sorted(saved, key=lambda path: -int(path.stem))
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _write(folder: Path, step: int, arrays: dict[str, np.ndarray], metadata: Record) -> None:
+    with _orbax() as orbax:
+        if not is_remote(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            orbax.save(
+                folder.resolve() / str(step), arrays, custom_metadata=metadata, overwrite=True
+            )
+            return
+        with (
+            tempfile.TemporaryDirectory() as staging,
+            atomic_path(folder / f"{step}.zip") as scratch,
+        ):
+            orbax.save(Path(staging, "saved"), arrays, custom_metadata=metadata)
+            shutil.make_archive(str(scratch.with_suffix("")), "zip", Path(staging, "saved"))
+
+
+def _read(path: Path, expected: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], Record]:
+    with _orbax() as orbax, contextlib.ExitStack() as stack:
+        if path.suffix == ".zip":
+            local = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            zipfile.ZipFile(io.BytesIO(path.read_bytes())).extractall(local)
+        else:
+            local = path.resolve()
+        metadata = orbax.metadata(local).custom_metadata
+        check_format(metadata["format"], FORMAT, path)
+        arrays = orbax.load(local, expected)
+    if _checksum(arrays) != metadata["checksum"]:
+        raise ValueError("wrong checksum")
+    return arrays, metadata["record"]
 
 
 def save(folder: Path, step: int, tree: Tree, record: Record) -> None:
-    """Saves atomically, and then deletes all but the newest two checkpoints."""
+    """Saves atomically, and then deletes all but the newest two checkpoints. For one host to call."""
     arrays = _named(tree)
-    metadata = {"format": FORMAT, "checksum": _checksum(arrays), "record": record}
-    path = folder.resolve() / str(step)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        orbax.save(path, arrays, custom_metadata=metadata, overwrite=True)
-    except (OSError, ValueError) as error:
+        _write(
+            folder,
+            step,
+            arrays,
+            {"format": FORMAT, "checksum": _checksum(arrays), "record": record},
+        )
+    except Exception as error:  # Orbax and TensorStore raise many kinds for a full disk.
         raise UserError(
-            f"Cannot save the checkpoint {path}: {str(error)[:200]}. Earlier ones are intact; "
+            f"Cannot save a checkpoint in {folder}: {str(error)[:200]}. Earlier ones are intact; "
             "free some disk space and run the same command again."
         ) from error
+    finally:
+        for unfinished in folder.glob("*.orbax-checkpoint-tmp*"):
+            shutil.rmtree(unfinished, ignore_errors=True)
     for old in _newest_first(folder)[_KEPT:]:
-        shutil.rmtree(old)
+        _remove(old)
 
 
 def restore(folder: Path, like: Tree) -> tuple[Tree, Record] | None:
-    """The newest sound checkpoint, in the form of `like`; None if none was ever saved."""
-    saved = _newest_first(folder.resolve())
-    expected = _named(like)
-    for number, path in enumerate(saved):
+    """The newest sound checkpoint, in the form of `like`; None if the stage must start afresh.
+
+    Damaged ones are renamed, and not deleted.
+    """
+    saved, expected = _newest_first(folder), _named(like)
+    damaged, restored = [], None
+    for path in saved:
         try:
-            metadata: Any = orbax.metadata(path).custom_metadata
-            check_format(metadata["format"], FORMAT, path)
-            arrays: Any = orbax.load(path, expected)
-            if _checksum(arrays) != metadata["checksum"]:
-                raise ValueError("wrong checksum")
+            arrays, record = _read(path, expected)
         except UserError:
             raise
-        except Exception as error:  # Orbax and TensorStore raise many kinds for damaged files.
-            logger.warning("Checkpoint %s is damaged (%s); trying the one before.", path, type(error).__name__)
+        except Exception as error:  # They raise as many kinds for damaged files.
+            then = "the one before" if len(saved) > 1 else "the start of the stage"
+            logger.warning(
+                "Checkpoint %s is damaged (%s); falling back to %s.",
+                path,
+                type(error).__name__,
+                then,
+            )
+            damaged.append(path)
             continue
-        for damaged in saved[:number]:
-            shutil.rmtree(damaged.with_suffix(".damaged"), ignore_errors=True)
-            damaged.rename(damaged.with_suffix(".damaged"))
         leaves = [np.asarray(arrays[name]) for name in expected]
-        return jax.tree.unflatten(jax.tree.structure(like), leaves), metadata["record"]
-    if saved:
+        restored = jax.tree.unflatten(jax.tree.structure(like), leaves), record
+        break
+    if len(set(hosts.exchange(f"{len(saved)} {len(damaged)}"))) > 1:
+        raise UserError(f"The hosts read different checkpoints in {folder}. Run the command again.")
+    if restored is None and len(saved) > 1:
         raise UserError(
             f"Every checkpoint in {folder} is damaged. Restore it from a copy, or delete that "
             "folder to train this stage again."
         )
-    return None
+    hosts.on_first(lambda: _set_aside(damaged))
+    return restored
+
+
+def _set_aside(paths: list[Path]) -> None:
+    for path in paths:
+        _remove(path.with_suffix(".damaged"))
+        path.rename(path.with_suffix(".damaged"))

@@ -14,7 +14,10 @@ _HAS_OLD_EMITTERS = jax.__version_info__[:2] == (0, 10)
 @contextlib.contextmanager
 def quick_compilation() -> Iterator[None]:
     """Compiles without optimising. It saves most if JAX has computed nothing before it."""
-    flags, before = os.environ.get("XLA_FLAGS", ""), jax.config.read("jax_disable_most_optimizations")
+    flags, before = (
+        os.environ.get("XLA_FLAGS", ""),
+        jax.config.read("jax_disable_most_optimizations"),
+    )
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false " * _HAS_OLD_EMITTERS + flags
     jax.config.update("jax_disable_most_optimizations", True)
     try:

@@ -1,13 +1,14 @@
 """A split's examples as one array that batches are gathered from."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
 import numpy as np
-from tqdm import tqdm
 
+from protodiff_jax import sharding
 from protodiff_jax.data.dataset import Split
 from protodiff_jax.training.model import Encoder, Weights
 
@@ -24,7 +25,9 @@ class Pool:
     def first(self, per_class: int) -> "Pool":
         """Only each class's first so many examples."""
         rows = _first_rows(self.split, per_class)
-        return self if rows is None else Pool(first_examples(self.split, per_class), self.values[rows])
+        return (
+            self if rows is None else Pool(first_examples(self.split, per_class), self.values[rows])
+        )
 
     def labelled(self, share: float) -> "Pool":
         """Only the examples whose labels an episode with this `labelled_share` may read."""
@@ -85,15 +88,13 @@ def batch_encoder(encoder: Encoder, weights: Weights) -> Callable[[np.ndarray], 
     """From any number of stored examples to their features, in batches of one shape."""
     size = 32 if jax.default_backend() == "cpu" else 512
     needed = {"encoder": weights.get("params", {}).get("encoder", {})}
-    weights = jax.device_put({"params": needed, "statistics": weights.get("statistics", {})})
+    weights = sharding.to_workers({"params": needed, "statistics": weights.get("statistics", {})})
 
     def encode(examples: np.ndarray) -> np.ndarray:
         if not needed["encoder"]:
             return np.asarray(examples, np.float32)
-        parts = []
-        for start in tqdm(range(0, len(examples), size), "Encoding", leave=False, delay=5):
-            rows = np.minimum(np.arange(start, start + size), len(examples) - 1)
-            parts.append(np.asarray(_encode(encoder, weights, examples[rows])))
-        return np.concatenate(parts)[: len(examples)]
+        return sharding.map_rows(
+            functools.partial(_encode, encoder, weights), examples, size, "Encoding"
+        )
 
     return encode

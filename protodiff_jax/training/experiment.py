@@ -14,12 +14,12 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from protodiff_jax import data
+from protodiff_jax import data, hosts
 from protodiff_jax.configuration import Flat, Request, flatten
 from protodiff_jax.errors import UserError
 from protodiff_jax.evaluation import results
 from protodiff_jax.evaluation.requirements import check_episodes
-from protodiff_jax.files import read_json, write_json
+from protodiff_jax.files import as_path, read_json, write_json
 from protodiff_jax.training import build, stages
 from protodiff_jax.training.checks import check_config
 from protodiff_jax.training.compilation import quick_compilation
@@ -30,7 +30,7 @@ from protodiff_jax.training.loop import Stage, run_stage
 from protodiff_jax.training.model import Weights
 from protodiff_jax.training.testing import compare_trained
 from protodiff_jax.training.trained import load_examples, load_model
-from protodiff_jax.training.workdir import FORMAT, STAGE_ONE, Record, Workdir
+from protodiff_jax.training.workdir import FORMAT, MAY_CHANGE, STAGE_ONE, Record, Workdir
 
 logger = logging.getLogger(__name__)
 
@@ -44,15 +44,17 @@ def run_experiment(
     reuse: Sequence[Path] = (),
     test: bool = True,
     test_data: str | None = None,
+    profile: Path | None = None,
 ) -> list[results.Row]:
     """Trains what is left to train, tests every method, and returns the rows of the results.
 
     A stage that one of the `reuse` workdirs has finished with the same settings is copied from it.
     Without `test` it only trains, and there are no rows. `test_data` is where the data set of
-    `config.evaluation.dataset` is.
+    `config.evaluation.dataset` is. Each stage writes a trace under `profile`. On a pod, every host
+    calls this with the same arguments.
     """
     with quick_compilation() if request.config.quick_compile else contextlib.nullcontext():
-        return _run_experiment(request, workdir, data_path, splits, reuse, test, test_data)
+        return _run_experiment(request, workdir, data_path, splits, reuse, test, test_data, profile)
 
 
 def _run_experiment(
@@ -63,6 +65,7 @@ def _run_experiment(
     reuse: Sequence[Path],
     test: bool,
     test_data: str | None,
+    profile: Path | None,
 ) -> list[results.Row]:
     folder = Workdir(workdir)
     config = folder.reconcile(request)
@@ -70,6 +73,7 @@ def _run_experiment(
     lengths = {"pretrain": config.pretrain.steps, "episodic": config.episodic.steps}
     location = data_path or data.default_path(config.data.name)
     rows = [] if test_data else _finished_rows(folder, lengths)
+    _require_agreement(folder, flatten(config), bool(rows))
     if rows and not data_path:
         return rows
     dataset = data.open_dataset(location, splits, name=config.data.name)
@@ -81,7 +85,9 @@ def _run_experiment(
         if rows:
             return rows
         warn_if_slow(config)
-        experiment = _Experiment(config, folder, description, parts, [*map(Workdir, reuse)])
+        experiment = _Experiment(
+            config, folder, description, parts, [*map(Workdir, reuse)], profile
+        )
         experiment.train()
         if not test:
             return []
@@ -93,9 +99,18 @@ def _run_experiment(
         model = load_model(workdir)
         methods = list(model.methods.values())
         comparison = compare_trained(model, methods, protocol, data.from_imagenet(dataset))
-        write_json(workdir / "environment.json", _environment())
-        comparison.write(folder.results, steps=lengths)
+        hosts.on_first(lambda: write_json(folder.path / "environment.json", _environment()))
+        hosts.on_first(lambda: comparison.write(folder.results, steps=lengths))
     return comparison.rows
+
+
+def _require_agreement(folder: Workdir, *facts: Any) -> None:
+    """Hosts that saw different things would wait for each other at different places."""
+    if len(set(hosts.exchange(hashlib.sha256(repr(facts).encode()).hexdigest()))) > 1:
+        raise UserError(
+            f"The hosts disagree about the config, the data or what {folder.path} holds. Run the "
+            "same command on each, with a workdir that they all see: a network disk or gs://."
+        )
 
 
 def _finished_rows(folder: Workdir, lengths: Record) -> list[results.Row]:
@@ -150,6 +165,7 @@ def _describe(
         .hexdigest()[:16]
         for name, split in parts.items()
     }  # fmt: skip
+    _require_agreement(folder, classes)
     if folder.exists():
         description = folder.description()
         if changed := [name for name in classes if classes[name] != description["data"].get(name)]:
@@ -158,11 +174,15 @@ def _describe(
                 f"{', '.join(changed)}. Give the same data, or choose another --workdir."
             )
     else:
-        sizes = {key: _round_up(key, flatten(config)[key]) for key in ("pretrain.batch", "episodic.tasks")}
+        sizes = {
+            key: _round_up(key, flatten(config)[key])
+            for key in ("pretrain.batch", "episodic.tasks")
+        }
         description = {"name": request.name, "data": classes, "batch_sizes": sizes}
         description["defaults"] = request.defaults
     description["config"] = flatten(config)
     folder.describe(description)
+    _require_agreement(folder, folder.exists())
     return description
 
 
@@ -181,6 +201,7 @@ def _environment() -> Record:
         "versions": {"python": platform.python_version()}
         | {name: importlib.metadata.version(name) for name in names},
         "system": platform.platform(),
+        "hosts": jax.process_count(),
         "devices": [device.device_kind for device in jax.devices()],
     }
 
@@ -191,7 +212,7 @@ def recipe(config: ConfigDict, stage: str) -> Flat:
     Stage 1's leaves out the seed and the episodes that validate it, so that runs over seeds and
     shots can share one encoder. Keys that act at test time are left out of every recipe.
     """
-    ignored: tuple[str, ...] = ("methods", "sampler.", "evaluation.episodes", "quick_compile")
+    ignored: tuple[str, ...] = ("methods", "sampler.", "evaluation.episodes", *MAY_CHANGE)
     ignored += ("evaluation.dataset",)
     if stage == STAGE_ONE:
         ignored += ("seed", "episod", "learner.", "evaluation.", "encoder.frozen")
@@ -211,8 +232,10 @@ class _Experiment:
         description: Record,
         parts: dict[str, data.Split],
         donors: list[Workdir],
+        profile: Path | None,
     ) -> None:
         self.config, self.folder, self.description = config, folder, description
+        self.profile = profile
         self.donors = [(donor, donor.description()) for donor in donors]
         # Decoding every split now finds an unreadable test image before training, not after.
         pools = {name: Pool(split, load_examples(config, split)) for name, split in parts.items()}
@@ -256,8 +279,8 @@ class _Experiment:
         return self._run(stage, STAGE_ONE)
 
     def _run(self, stage: Stage, line: str) -> tuple[Weights, Record]:
-        root = self.folder.path
-        return run_stage(stage, root / "checkpoints" / line, root / "events" / stage.name)
+        root, trace = self.folder.path, self.profile and as_path(self.profile) / stage.name
+        return run_stage(stage, root / "checkpoints" / line, root / "events" / stage.name, trace)
 
     def _finish(self, stage: str, train: Callable[[], tuple[Weights, Record]]) -> Weights:
         """A stage's weights: already here, or copied from another workdir, or trained now."""

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from protodiff_jax import hosts
 from protodiff_jax.files import atomic_path, cache_dir
 from protodiff_jax.training import build
 from protodiff_jax.training.examples import Pool, batch_encoder
@@ -28,8 +29,12 @@ def pool_features(config: ConfigDict, weights: Weights, pool: Pool) -> np.ndarra
     for array in jax.tree.leaves((weights["params"]["encoder"], weights.get("statistics"))):
         digest.update(np.asarray(array).tobytes())
     path = cache_dir("frozen") / f"v{FORMAT}-{digest.hexdigest()[:32]}.npy"
+    stored = None
     with contextlib.suppress(OSError, ValueError, EOFError):  # Missing or damaged: made again.
-        return np.load(path)
+        stored = np.load(path)
+    # Hosts encode together, so if one lacks the file they all do.
+    if hosts.gather(np.int32([stored is not None])).all() and stored is not None:
+        return stored
     features = encode(pool.values)
     with atomic_path(path) as scratch:
         np.save(scratch, features)

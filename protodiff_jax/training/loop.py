@@ -2,10 +2,8 @@
 
 import contextlib
 import logging
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,16 +11,20 @@ from typing import Any
 
 import jax
 import numpy as np
-from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
+from protodiff_jax import hosts, sharding
 from protodiff_jax.errors import UserError
 from protodiff_jax.training import checkpoints
+from protodiff_jax.training.events import Events
 from protodiff_jax.training.model import Weights
 from protodiff_jax.training.step import Metrics, TrainState, Tree
+from protodiff_jax.training.stopping import stop_requests
 
 LOG_EVERY = 25
 SECONDS_BETWEEN_CHECKPOINTS = 600
+# Counted from where a run starts, so that the first step's compilation is left out.
+PROFILED_STEPS = range(2, 7)
 logger = logging.getLogger(__name__)
 
 
@@ -32,8 +34,9 @@ class Stage:
 
     Attributes:
       state: before the first step.
-      batch: from the number of steps taken to the next batch, sharded over the devices.
+      batch: from the number of steps taken to this host's share of the next batch.
       validate: from weights to their accuracy on validation classes.
+      devices: those of this host that `step` runs on.
     """
 
     name: str
@@ -43,48 +46,63 @@ class Stage:
     step: Callable[[TrainState, Tree], tuple[TrainState, Metrics]]
     batch: Callable[[int], Tree]
     validate: Callable[[Weights], float]
+    devices: Sequence[Any]
 
 
-def run_stage(stage: Stage, folder: Path, events: Path) -> tuple[Weights, checkpoints.Record]:
+def run_stage(
+    stage: Stage, folder: Path, events: Path, profile: Path | None = None
+) -> tuple[Weights, checkpoints.Record]:
     """Trains or resumes a stage, and returns its best weights and its record.
 
     The record has `best_step`, `validation` (step and accuracy pairs) and `curves` (the metrics'
     means over every `LOG_EVERY` steps). Ctrl-C and SIGTERM save a checkpoint before they stop.
+    A trace of a few steps goes into the folder `profile`.
     """
-    run = _Run(stage, folder)
-    start = int(run.state.step)
+    run = _Run(stage, folder, events)
+    start, tracing = run.saved_step, contextlib.ExitStack()
     bar = tqdm(desc=stage.name, total=stage.steps, initial=start, unit="step")
-    writer = SummaryWriter(str(events), purge_step=start + 1)
-    with bar, writer, _stop_requests() as stop, ThreadPoolExecutor(1) as loader:
+    with bar, stop_requests() as requests, ThreadPoolExecutor(1) as loader, tracing:
         if not run.record["validation"]:
-            run.validate(0, writer)
+            run.validate(0)
         upcoming = loader.submit(stage.batch, start)
         for step in range(start + 1, stage.steps + 1):
+            if profile and step - start == PROFILED_STEPS.start:
+                tracing.enter_context(_trace(profile))
             batch, upcoming = upcoming.result(), loader.submit(stage.batch, step)
-            run.state, metrics = stage.step(run.state, batch)
-            run.pending.append(metrics)
-            # Waiting for the step before keeps the device busy, and a stop request prompt.
-            jax.block_until_ready(run.pending[-2:-1])
+            run.advance(batch)
+            if step - start == PROFILED_STEPS[-1]:
+                jax.block_until_ready(run.state)
+                tracing.close()
             bar.update()
             last = step == stage.steps
             if step % LOG_EVERY == 0 or last:
-                bar.set_postfix(loss=f"{run.log(step, writer)['loss']:.3f}", refresh=False)
+                bar.set_postfix(loss=f"{run.log(step)['loss']:.3f}", refresh=False)
             if validated := step % stage.validate_every == 0 or last:
-                run.validate(step, writer)
-            stopping = stop.is_set()
-            if validated or stopping or time.monotonic() - run.saved_at > SECONDS_BETWEEN_CHECKPOINTS:
+                run.validate(step)
+            overdue = time.monotonic() - run.saved_at > SECONDS_BETWEEN_CHECKPOINTS
+            stopping, overdue = requests.poll(overdue)
+            if validated or stopping or (overdue and step > run.saved_step + 1):
                 run.save(step)
             if stopping:
-                logger.warning("Saved %s at step %d. The same command resumes.", stage.name, step)
-                raise KeyboardInterrupt
-    return run.best, {key: value for key, value in run.record.items() if key != "pending"}
+                with tqdm.external_write_mode():
+                    logger.warning(
+                        "Saved %s at step %d. The same command resumes.", stage.name, step
+                    )
+                break
+    return run.best, run.record
+
+
+def _trace(folder: Path) -> contextlib.AbstractContextManager[None]:
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # Following every Python call would slow the steps down.
+    return jax.profiler.trace(folder, profiler_options=options)
 
 
 class _Run:
     """What the loop carries from step to step, all of which a checkpoint holds."""
 
-    def __init__(self, stage: Stage, folder: Path) -> None:
-        self.stage, self.folder, self.saved_at = stage, folder, time.monotonic()
+    def __init__(self, stage: Stage, folder: Path, events: Path) -> None:
+        self.stage, self.folder = stage, folder
         self.state = jax.device_get(stage.state)
         self.best = self.weights()
         self.record: checkpoints.Record = {"best_step": 0, "validation": [], "curves": []}
@@ -93,6 +111,10 @@ class _Run:
             self.state, self.best = tree["latest"], tree["best"]
             logger.info("Resuming %s at step %d of %d", stage.name, self.state.step, stage.steps)
         self.pending: list[Any] = self.record.pop("pending", [])
+        self.saved_step, self.saved_at = int(self.state.step), time.monotonic()
+        self.events = Events(events, self.saved_step)
+        # Placed as a step leaves it, or else the second step would be compiled again.
+        self.state = jax.device_put(self.state, sharding.replicated(stage.devices), may_alias=False)
 
     def _tree(self) -> Tree:
         return {"latest": self.state, "best": self.best}
@@ -100,6 +122,12 @@ class _Run:
     def weights(self) -> Weights:
         weights = {"params": self.state.average, "statistics": self.state.statistics}
         return jax.tree.map(np.array, weights)
+
+    def advance(self, batch: Tree) -> None:
+        self.state, metrics = self.stage.step(self.state, batch)
+        self.pending.append(metrics)
+        # Waiting for the step before keeps the device busy, and a stop request prompt.
+        jax.block_until_ready(self.pending[-2:-1])
 
     def _require_finite(self, values: Tree, step: int) -> None:
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(jax.device_get(values))):
@@ -109,42 +137,34 @@ class _Run:
                 "`clip`, in a new workdir."
             )
 
-    def log(self, step: int, writer: SummaryWriter) -> dict[str, float]:
+    def log(self, step: int) -> dict[str, float]:
         window, self.pending = jax.device_get(self.pending), []
         means = {name: float(np.mean([float(row[name]) for row in window])) for name in window[0]}
         self._require_finite(means, step)
         self.record["curves"].append({"step": step, **means})
-        for name, value in means.items():
-            writer.add_scalar(f"train/{name}", value, step)
+        self.events.add(step, {f"train/{name}": value for name, value in means.items()})
         return means
 
-    def validate(self, step: int, writer: SummaryWriter) -> None:
+    def validate(self, step: int) -> None:
         weights = self.weights()
         self._require_finite(weights, step)
         accuracy = self.stage.validate(weights)
         if all(accuracy > earlier for _, earlier in self.record["validation"]):
             self.best, self.record["best_step"] = weights, step
         self.record["validation"].append([step, accuracy])
-        writer.add_scalar("validation/accuracy", accuracy, step)
+        self.events.add(step, {"validation/accuracy": accuracy})
         with tqdm.external_write_mode():
-            logger.info("%s, step %d: %.2f%% on validation classes", self.stage.name, step, accuracy)
+            logger.info(
+                "%s, step %d: %.2f%% on validation classes", self.stage.name, step, accuracy
+            )
 
     def save(self, step: int) -> None:
         self._require_finite((self.state, self.pending), step)
-        pending = jax.tree.map(float, self.pending)
-        checkpoints.save(self.folder, step, self._tree(), self.record | {"pending": pending})
-        self.saved_at = time.monotonic()
+        record = self.record | {"pending": jax.tree.map(float, self.pending)}
 
+        def write() -> None:
+            self.events.write(step)
+            checkpoints.save(self.folder, step, self._tree(), record)
 
-@contextlib.contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """Turns Ctrl-C and SIGTERM into a flag. Only the main thread may catch signals."""
-    stop = threading.Event()
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
-    before = {number: signal.signal(number, lambda *_: stop.set()) for number in numbers}
-    try:
-        yield stop
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        hosts.on_first(write)
+        self.saved_step, self.saved_at = step, time.monotonic()

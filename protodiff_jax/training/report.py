@@ -6,7 +6,7 @@ from pathlib import Path
 
 from protodiff_jax.configuration import flatten
 from protodiff_jax.evaluation import results
-from protodiff_jax.files import read_json
+from protodiff_jax.files import modified, read_json
 from protodiff_jax.published import published_result
 from protodiff_jax.reporting import ablations, plots
 from protodiff_jax.reporting.page import Picture, Section, write_page
@@ -33,14 +33,15 @@ def write_report(
         title, sections = "Ablations", _sweep(workdir, found, pictures)
     else:
         title, sections = folder.description()["name"], _experiment(folder, others, pictures)
-    write_page(out := out or workdir / "report.html", title, sections)
+    write_page(out := out or folder.path / "report.html", title, sections)
     return out
 
 
 def refresh_report(workdir: Path) -> None:
     """Writes a page with no pictures of a task, unless there is one of the present results."""
-    page = workdir / "report.html"
-    if not page.is_file() or page.stat().st_mtime < Workdir(workdir).results.stat().st_mtime:
+    folder = Workdir(workdir)
+    page = folder.path / "report.html"
+    if not page.is_file() or modified(page) < modified(folder.results):
         write_report(workdir)
 
 

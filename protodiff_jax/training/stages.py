@@ -1,21 +1,24 @@
 """The two stages, made from a config and data for the outer loop to run."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array, PRNGKeyArray
 from ml_collections import ConfigDict
 
-from protodiff_jax.episodes import index_classes, make_task
+from protodiff_jax.episodes import Episode, index_classes, make_task
 from protodiff_jax.evaluation.scores import draw_episodes, score_episodes
 from protodiff_jax.methods.base import Method
 from protodiff_jax.prototypes import class_means
 from protodiff_jax.training import build
-from protodiff_jax.training.batches import episode_batches, example_batches, shard
+from protodiff_jax.training.batches import episode_batches, example_batches
 from protodiff_jax.training.examples import Pool, batch_encoder
+from protodiff_jax.training.loading import Loader
 from protodiff_jax.training.loop import Stage
 from protodiff_jax.training.losses import ClassifierHead, classifier_loss, episodic_loss
 from protodiff_jax.training.model import Weights
@@ -35,12 +38,19 @@ class Validation:
     config: ConfigDict
     pool: Pool
 
+    @functools.cached_property
+    def _episodes(self) -> Episode:
+        config, split = self.config, self.pool.split
+        index, count = (
+            index_classes(split.labels, split.groups),
+            config.evaluation.validation_episodes,
+        )
+        return draw_episodes(index, build.test_spec(config), count, config.seed)
+
     def accuracy(self, method: Method, features: np.ndarray) -> float:
         """The mean over those episodes, given the features of the pool."""
-        config, split, spec = self.config, self.pool.split, build.test_spec(self.config)
-        index = index_classes(split.labels, split.groups)
-        episodes = draw_episodes(index, spec, config.evaluation.validation_episodes, config.seed)
-        return float(score_episodes(method, features, episodes, spec, seed=config.seed).mean())
+        spec, seed = build.test_spec(self.config), self.config.seed
+        return float(score_episodes(method, features, self._episodes, spec, seed=seed).mean())
 
 
 def _keys(config: ConfigDict, stage: int) -> PRNGKeyArray:
@@ -51,26 +61,23 @@ def _keys(config: ConfigDict, stage: int) -> PRNGKeyArray:
 def _stage(
     name: str,
     settings: ConfigDict,
-    start: Callable[[], tuple[Tree, Tree]],
+    start: Partial,
     loss: Loss,
+    loader: Loader,
     batch: Callable[[int], Any],
-    size: int,
     validate: Callable[[Weights], float],
 ) -> Stage:
+    """`start` gives the first weights. What it holds is passed in, so any seed's compilation serves."""
     optimizer = build.optimizer(settings)
-    # A run resumed on other hardware uses as many devices as divide its batch.
-    count = max(count for count in range(1, jax.device_count() + 1) if size % count == 0)
-    step = make_train_step(loss, optimizer, average=settings.average, devices=jax.devices()[:count])
+    step = make_train_step(loss, optimizer, average=settings.average, devices=loader.devices)
 
-    def first_state() -> Any:
+    @jax.jit
+    def first_state(start: Partial) -> Any:
         params, statistics = start()
         return init_state(params, optimizer, statistics)
 
-    def sharded(number: int) -> Any:
-        return shard(batch(number), count)
-
-    state = jax.jit(first_state)()
-    return Stage(name, settings.steps, settings.validate_every, state, step, sharded, validate)
+    steps, every = settings.steps, settings.validate_every
+    return Stage(name, steps, every, first_state(start), step, batch, validate, loader.local)
 
 
 def stage_one(config: ConfigDict, train: Pool, validation: Validation, batch: int) -> Stage:
@@ -80,17 +87,25 @@ def stage_one(config: ConfigDict, train: Pool, validation: Validation, batch: in
     head = ClassifierHead(len(train.split.classes), encoder.slots, settings.cosine_scale)
     example = np.asarray(train.values[:1])
 
-    def start() -> tuple[Tree, Tree]:
+    def start(encoder_key: PRNGKeyArray, head_key: PRNGKeyArray) -> tuple[Tree, Tree]:
         params, statistics = encoder.init(encoder_key, example)
         features = encoder.apply(params, statistics, encoder.inputs(example))
-        return {"encoder": params, "classifier": head.init(head_key, features)["params"]}, statistics
+        return {
+            "encoder": params,
+            "classifier": head.init(head_key, features)["params"],
+        }, statistics
 
     def validate(weights: Weights) -> float:
         features = batch_encoder(build.encoder(config), weights)(validation.pool.values)
         return validation.accuracy(cosine_method(config, STAGE_ONE, {}), features)
 
-    batches = example_batches(batch_key, train, batch)
-    return _stage(STAGE_ONE, settings, start, classifier_loss(encoder, head), batches, batch, validate)
+    loader, rows = Loader(train.values, batch), example_batches(batch_key, train.split, batch)
+
+    def load(step: int) -> Any:
+        return loader.load(rows(step))
+
+    first, loss = Partial(start, encoder_key, head_key), classifier_loss(encoder, head)
+    return _stage(STAGE_ONE, settings, first, loss, loader, load, validate)
 
 
 def feature_transforms(
@@ -118,7 +133,12 @@ def stage_two_whitening(config: ConfigDict, origin: Weights) -> Weights:
 
 
 def stage_two(
-    config: ConfigDict, method: str, origin: Weights, train: Pool, validation: Validation, tasks: int
+    config: ConfigDict,
+    method: str,
+    origin: Weights,
+    train: Pool,
+    validation: Validation,
+    tasks: int,
 ) -> Stage:
     """Episodic training of one method, from stage 1's weights or, given `{}`, from scratch."""
     settings, (encoder_key, head_key, batch_key) = config.episodic, _keys(config, 2)
@@ -131,7 +151,9 @@ def stage_two(
     means = origin.get("class_means", {}) if config.generator.memory else {}
     memory = means.get("whitened" if whitening else "plain")
 
-    def start() -> tuple[Tree, Tree]:
+    def start(
+        encoder_key: PRNGKeyArray, head_key: PRNGKeyArray, origin: Weights, memory: Array | None
+    ) -> tuple[Tree, Tree]:
         params, statistics = encoder.init(encoder_key, examples)
         if origin and params:
             params, statistics = origin["params"]["encoder"], origin["statistics"]
@@ -141,10 +163,24 @@ def stage_two(
 
     def validate(weights: Weights) -> float:
         features = batch_encoder(encoder, weights)(validation.pool.values)
-        return validation.accuracy(head.method(method, weights | {"whitening": whitening}), features)
+        return validation.accuracy(
+            head.method(method, weights | {"whitening": whitening}), features
+        )
 
     freeze = settings.freeze_statistics and bool(origin)
     loss = episodic_loss(model, spec, whitening, augment=settings.augment, freeze_statistics=freeze)
     unlabelled = head.learner.unlabelled != "ignored" and head.learner.trains_on_unlabelled
-    batches = episode_batches(batch_key, train, spec, tasks, model.transform, unlabelled)
-    return _stage(method, settings, start, loss, batches, tasks, validate)
+    loader = Loader(train.values, tasks)
+    rows = episode_batches(batch_key, train.split, spec, tasks, unlabelled)
+
+    def load(step: int) -> Any:
+        episodes, key = rows(step)
+        if model.transform is None:
+            return loader.load(episodes)
+        # A transform mixes tasks, so every host needs the examples of them all.
+        inputs, key = train.values[episodes.inputs], jax.random.wrap_key_data(key)
+        mixed = model.transform(key, inputs, *episodes[1:3], way=spec.way)
+        return loader.share(episodes._replace(inputs=mixed))
+
+    first = Partial(start, encoder_key, head_key, origin, memory)
+    return _stage(method, settings, first, loss, loader, load, validate)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-DEVICE_AXIS = "device"
+from protodiff_jax.sharding import DEVICE_AXIS
+
 _STATISTICS_MOMENTUM = 0.9
 
 Tree = Any

@@ -9,30 +9,46 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 import safetensors
 import safetensors.numpy
 from flax import traverse_util
 from ml_collections import ConfigDict
 
+from protodiff_jax import hosts
 from protodiff_jax.configuration import Flat, Request, flatten, from_flat
 from protodiff_jax.errors import UserError
-from protodiff_jax.files import atomic_path, check_format, read_json, write_json
+from protodiff_jax.files import (
+    as_path,
+    atomic_path,
+    check_format,
+    read_json,
+    remove_scratch,
+    write_json,
+)
+from protodiff_jax.training.locks import lock
 from protodiff_jax.training.model import Weights
 
 FORMAT = 1
 STAGE_ONE = "pretrain"
 _MAY_GROW = ("pretrain.steps", "episodic.steps")
+# These change how the weights are computed, and not what they are.
+MAY_CHANGE = ("quick_compile", "encoder.remat")
 logger = logging.getLogger(__name__)
 Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Workdir:
-    """Reads and writes a workdir. Nothing in it depends on where it lies."""
+    """Reads and writes a workdir. Nothing in it depends on where it lies.
+
+    Every host calls the methods that write, and host 0 does the writing.
+    """
 
     path: Path
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", as_path(self.path))
 
     @property
     def results(self) -> Path:
@@ -57,7 +73,7 @@ class Workdir:
 
     def describe(self, description: Record) -> None:
         """Writes `config.json`."""
-        write_json(self._description, {"format": FORMAT, **description})
+        hosts.on_first(lambda: write_json(self._description, {"format": FORMAT, **description}))
 
     def config(self) -> ConfigDict:
         """The stored config. Keys that it predates take their defaults."""
@@ -68,7 +84,7 @@ class Workdir:
         given = {"data": data, "splits": splits}
         for key, path in given.items():
             given[key] = os.path.abspath(path) if path and os.path.exists(path) else path
-        write_json(self.path / "source.json", {"format": FORMAT, **given})
+        hosts.on_first(lambda: write_json(self.path / "source.json", {"format": FORMAT, **given}))
 
     def source(self) -> tuple[str | None, str | None]:
         """The `--data` and `--splits` of the last run here. They may have moved since."""
@@ -78,19 +94,17 @@ class Workdir:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other runs out. The system drops the lock when its holder dies."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / ".lock", blocking=False)
-        try:
-            lock.acquire()
-        except filelock.Timeout as error:
-            raise UserError(
-                f"Another run is using {self.path}. Wait for it, or choose another --workdir."
-            ) from error
-        try:
+        """Keeps other runs out, and clears what a killed one left half written."""
+        with contextlib.ExitStack() as held:
+
+            def enter() -> None:
+                if self.path.is_file():
+                    raise UserError(f"{self.path} is a file. Give a folder as --workdir.")
+                held.enter_context(lock(self.path))
+                remove_scratch(self.path)
+
+            hosts.on_first(enter)
             yield
-        finally:
-            lock.release()
 
     def reconcile(self, request: Request) -> ConfigDict:
         """The config to run here: the stored one, with any more steps that were asked for."""
@@ -105,7 +119,7 @@ class Workdir:
             left_alone = value == request.defaults[key] and stored["name"] == request.name
             if left_alone and stored["config"].get(key) == stored["defaults"].get(key):
                 logger.warning("The default of %s has changed; keeping %r.", key, merged[key])
-            elif key in _MAY_GROW and value > merged[key] > 0:
+            elif key in MAY_CHANGE or (key in _MAY_GROW and value > merged[key] > 0):
                 merged[key] = value
             else:
                 differences.append(f"{key} (there {merged[key]!r}, here {value!r})")
@@ -125,22 +139,28 @@ class Workdir:
         flat = traverse_util.flatten_dict(weights, sep="/")
         arrays = {name: np.array(array, order="C") for name, array in flat.items()}
         metadata = {"record": json.dumps({**record, "format": FORMAT})}
-        with atomic_path(self.weights_path(stage)) as scratch:
-            scratch.write_bytes(safetensors.numpy.save(arrays, metadata))
+
+        def write() -> None:
+            with atomic_path(self.weights_path(stage)) as scratch:
+                scratch.write_bytes(safetensors.numpy.save(arrays, metadata))
+
+        hosts.on_first(write)
 
     def load_weights(self, stage: str) -> tuple[Weights, Record]:
         """A finished stage's best weights, and its record."""
         path = self.weights_path(stage)
         if not path.is_file():
             raise UserError(f"{self.path} has not finished {stage}. Run its train command again.")
+        stored = path.read_bytes()
         try:
-            with safetensors.safe_open(path, "numpy") as file:
-                record, names = json.loads(file.metadata()["record"]), file.keys()
-                check_format(record.get("format"), FORMAT, path)
-                arrays = {name: file.get_tensor(name) for name in names}
+            arrays = safetensors.numpy.load(stored)
+            # The library reads metadata only from a local file. It is in a JSON header.
+            header = json.loads(stored[8 : 8 + int.from_bytes(stored[:8], "little")])
+            record = json.loads(header["__metadata__"]["record"])
+            check_format(record.get("format"), FORMAT, path)
         except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
             raise UserError(
                 f"{path} is damaged. Delete it and run the train command again, which rebuilds it "
                 "from the checkpoints."
             ) from error
-        return traverse_util.unflatten_dict(arrays, sep="/"), record
+        return traverse_util.unflatten_dict(dict(sorted(arrays.items())), sep="/"), record
