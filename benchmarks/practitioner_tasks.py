@@ -3,15 +3,33 @@
 None of them holds an image of EuroSAT or CropDisease, which are kept for reporting.
 """
 
+import functools
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 
 from protodiff_jax.data.folders import list_classes, list_images
 from protodiff_jax.data.images import read_image
+from protodiff_jax.episodes import make_task
+from protodiff_jax.hub import Embedder, pretrained
+from protodiff_jax.hub.features import embed_files
+from protodiff_jax.methods import Method, calibration
 
 CLASSES, EXAMPLES = 16, 20
+
+
+class Episodes(NamedTuple):
+    """Rows of example numbers, and the labels that every row has."""
+
+    support: np.ndarray
+    support_labels: np.ndarray
+    query: np.ndarray
+    query_labels: np.ndarray
 
 
 def development_images(mini_imagenet: Path, omniglot: Path) -> dict[str, list[Image.Image]]:
@@ -47,21 +65,71 @@ def _cut(photograph: Image.Image, random: np.random.Generator, side: int = 28) -
     return photograph.crop((left, top, left + side, top + side)).rotate(90 * random.integers(4))
 
 
-def draw_episodes(
-    labels: np.ndarray, shots: list[int], episodes: int, strangers: int = 0, seed: int = 0
-) -> tuple[np.ndarray, ...]:
-    """Indices of each episode's support and of 10 queries a class, and the labels of both.
+def every_layer(name: str, images: list[Image.Image]) -> tuple[np.ndarray, ...]:
+    """All that a read-out chooses from. It is cached, so each image is encoded once for them all."""
+    model, size, _ = pretrained.parse_name(name)
+    network = pretrained.load_network(model, size)
 
-    Class `c` has `shots[c]` support examples. Queries of `strangers` further classes come last.
-    """
-    random = np.random.default_rng(seed)
+    def join(layers: tuple[jax.Array, ...]) -> jax.Array:
+        return jnp.concatenate(layers, axis=-1)
+
+    encode, key = pretrained.encoder(network, join), f"every layer of {name}"
+    rows = embed_files(Embedder(name, key, network.inputs.prepare, encode), images)
+    if widths := getattr(network.module, "widths", None):
+        return tuple(np.split(rows, np.cumsum(widths)[:-1], axis=1))
+    return tuple(np.split(rows.reshape(len(rows), 2, -1), network.module.depth, axis=2))
+
+
+def draw_episodes(
+    labels: np.ndarray, shots: list[int], queries: int, episodes: int, strangers: int = 0
+) -> Episodes:
+    """Class `c` has `shots[c]` support examples. Queries of `strangers` more classes come last."""
+    random = np.random.default_rng(0)
     members = [np.flatnonzero(labels == label) for label in np.unique(labels)]
     counts = [*shots, *[0] * strangers]
+    assert max(counts) + queries <= min(map(len, members))
     support, query = [], []
     for _ in range(episodes):
         classes = random.choice(len(members), len(counts), replace=False)
         rows = [random.permutation(members[label]) for label in classes]
         support.append(np.concatenate([row[:n] for row, n in zip(rows, counts, strict=True)]))
-        query.append(np.concatenate([row[-10:] for row in rows]))
+        query.append(np.concatenate([row[-queries:] for row in rows]))
     classes = np.arange(len(counts))
-    return np.stack(support), classes.repeat(counts), np.stack(query), classes.repeat(10)
+    return Episodes(
+        np.stack(support), classes.repeat(counts), np.stack(query), classes.repeat(queries)
+    )
+
+
+def episode_logits(method: Method, features: np.ndarray, episodes: Episodes) -> np.ndarray:
+    """A method's logits `[episode, query, way]`, before any calibration on the support."""
+    way = int(episodes.support_labels.max()) + 1
+    return np.asarray(_logits(method, way, features, episodes), float)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _logits(method: Method, way: int, features: jax.Array, episodes: Episodes) -> jax.Array:
+    def one(rows: tuple[jax.Array, jax.Array]) -> jax.Array:
+        task = make_task(features[rows[0]], episodes.support_labels, way)
+        return method.score(method.fit(jax.random.key(0), task), features[rows[1]])
+
+    return jax.lax.map(one, (episodes.support, episodes.query))
+
+
+def accuracies(scores: np.ndarray, episodes: Episodes) -> np.ndarray:
+    """Each episode's accuracy in %."""
+    return 100 * (scores.argmax(axis=2) == episodes.query_labels).mean(axis=1)
+
+
+def calibration_error(chances: np.ndarray, episodes: Episodes) -> float:
+    """The expected calibration error of all the episodes' queries together, in %."""
+    correct = chances.argmax(axis=2) == episodes.query_labels
+    return calibration.expected_calibration_error(chances.max(axis=2).ravel(), correct.ravel())
+
+
+def print_table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    """Prints Markdown, a row as soon as it is ready."""
+    header = list(header)
+    print("\n| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
+    for row in rows:
+        cells = (f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in row)
+        print("| " + " | ".join(cells) + " |", flush=True)

@@ -91,7 +91,7 @@ def _review(
     review: labelling.Review | None, examples: labelling.Examples, support: dict[str, list[Path]]
 ) -> tuple[str, list[Suspect]]:
     if review is None:
-        return "With one image a class there is no leave-one-out accuracy.", []
+        return "With one image a class there is no accuracy to report, and confidence is rough.", []
     names, paths = list(support), [path for paths in support.values() for path in paths]
     suspects = [
         Suspect(paths[example], names[examples.labels[example]], names[likelier])

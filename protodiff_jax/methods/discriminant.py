@@ -14,6 +14,7 @@ from protodiff_jax.methods.base import Fitted
 from protodiff_jax.methods.standardising import class_counts, standardise, standardised
 from protodiff_jax.prototypes import IMPOSSIBLE, class_means
 
+# This and the sharpness in `fit` come from benchmarks/practitioner_defaults.py.
 RIDGE = 0.3
 # Angles beat distances in an embedding, but cannot tell apart three classes on a line. So they are
 # seen from a point above the centre, whose height matters below about this many dimensions.
@@ -43,7 +44,9 @@ def fit(key: PRNGKeyArray, task: Task) -> Fitted:
     lift = FEW_DIMENSIONS / support.shape[1]
     height = lift * spread
     directions = means - centre
-    sharpness = (3 + 2.5 * jnp.log(way)) * (1 + lift)
+    # Calibrated on average over the development tasks: more classes and shots want more.
+    shots = counts.sum() / way
+    sharpness = (3.5 + 2 * jnp.log(way)) * (1.6 - 0.6 / shots) * (1 + lift)
     gains = sharpness / jnp.sqrt(_squared_lengths(metric, directions) + height)
     return metric | {
         "origin": fitted["origin"] + centre * fitted["scale"],
