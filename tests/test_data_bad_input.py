@@ -107,6 +107,12 @@ def test_bad_class_lists(lists, cause, tmp_path):
         open_dataset(files.class_folders(tmp_path / "a"), files.write_lists(tmp_path / "b", lists))
 
 
+def test_a_listed_group_without_its_class_is_refused(tmp_path):
+    lists = put(tmp_path / "lists/test.csv", f"{WNIDS[0]},birds\n,birds\n")
+    with pytest.raises(UserError, match="a group and no class"):
+        open_dataset(files.class_folders(tmp_path / "data"), lists)
+
+
 @pytest.fixture
 def table(tmp_path):
     for name in ("a.png", "b c.png", "sub/d.png"):
@@ -132,7 +138,7 @@ def test_tables_as_people_save_them(text, encoding, table):
 
 
 def test_labels_that_look_the_same_are_one_class(table):
-    split = table("path,label\na.png,caf\u00e9 noir\nb c.png,cafe\u0301\u00a0noir")
+    split = table("path,label\na.png,caf\u00e9 noir\nb c.png,cafe\u0301\u00a0noir\0")
     assert split.classes == ("caf\u00e9 noir",)
 
 

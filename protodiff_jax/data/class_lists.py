@@ -139,4 +139,6 @@ def _read_list(path: Path) -> dict[str, str | None]:
         rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter)]
     if any(len(row) > 1 and row[1] for row in rows[-1:]):  # Lines above with one cell are titles.
         rows = list(itertools.dropwhile(lambda row: not any(row[1:]), rows))
+    if any(any(rest) and not name for name, *rest in rows):
+        raise UserError(f"{path} has a row with a group and no class. Fill it in, or remove it.")
     return {composed(name): next(iter(rest), None) for name, *rest in rows if name}

@@ -57,7 +57,8 @@ def plain(header: str) -> str:
 
 def composed(name: str) -> str:
     """One spelling for names that look the same, however accents and spaces are encoded."""
-    return unicodedata.normalize("NFC", name).replace("\N{NO-BREAK SPACE}", " ").strip()
+    spaced = re.sub("[\0\N{NO-BREAK SPACE}]", " ", name)  # Fixed-width exports pad with NULs.
+    return unicodedata.normalize("NFC", spaced).strip()
 
 
 def read_text(path: Path) -> str:
