@@ -6,7 +6,6 @@ docs/ablations.md has ours. To add an ablation, add a function and its entry.
 """
 
 import dataclasses
-import importlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from ml_collections import ConfigDict
 
 from protodiff_jax import published
 from protodiff_jax.ablation import Ablation, Row
-from protodiff_jax.configs import base, mini_1shot
+from protodiff_jax.configs import base, imp_omniglot_semi, mini_1shot
 from protodiff_jax.errors import UserError, choose
 
 Entry = Callable[[str], Ablation]
@@ -31,9 +30,10 @@ def cpu(config: ConfigDict) -> None:
     """`mini_1shot:cpu`'s encoder, frozen, under a denoiser that trains in seconds."""
     mini_1shot.cpu(config)
     config.encoder.frozen = True
-    config.episodic.update(steps=600, tasks=4, query=15, validate_every=200)
-    config.generator.update(layers=3, width=64, heads=4, mlp_width=64)
-    config.evaluation.update(episodes=600, validation_episodes=200)
+    config.episodic.update(steps=300, tasks=4, query=15, validate_every=300)
+    config.episodic.head_learning_rate = 3e-3
+    config.generator.update(layers=1, width=32, heads=4, mlp_width=32, dropout=0.0)
+    config.evaluation.update(episodes=600, validation_episodes=300)
 
 
 def _seeds(variants: str) -> tuple[int, ...]:
@@ -71,8 +71,8 @@ def on_omniglot(title: str, rows: Sequence[Row], reference: str) -> Entry:
     """Rows that change `imp_omniglot_semi`."""
 
     def entry(variants: str) -> Ablation:
-        config = importlib.import_module("protodiff_jax.configs.imp_omniglot_semi")
-        return Ablation(title, config.get_config(variants), rows, reference, (), _seeds(variants))
+        config = imp_omniglot_semi.get_config(variants)
+        return Ablation(title, config, rows, reference, (), _seeds(variants))
 
     return entry
 
@@ -137,7 +137,27 @@ PROTODIFF_TABLE = {
         [Row(f"{count}", DDIM | {"sampler.samples": count}, "feat+protodiff") for count in (1, 50)],
     ),
 }
+# Each row changes one of our own choices. Run these with --split=val.
+_RECIPE = [
+    Row("default"),
+    Row("no generator", method="meta_baseline"),
+    Row("plain regressor", method="transformer"),
+    Row("no memory", {"generator.memory": False}),
+    Row("sees coordinates", {"generator.decode": True}),
+    Row("sees other classes", {"generator.context": True}),
+    Row("no whitening", {"episodic.whiten": False}),
+    Row("paper's schedule", {"generator.schedule": "paper"}),
+    Row("unscaled residual", {"generator.signal_scale": 0.0}),
+    Row("cross-entropy from x_t", {"generator.classify_from_noise": False}),
+    *values("generator.beta", {"β = 0.1": 0.1, "β = 10": 10.0}),
+    *values("overfit.frozen_learning_rate", {"weak inner loop": 0.03, "strong inner loop": 0.3}),
+    Row("weight average", {"episodic.average": 0.99}),
+    Row("DDIM, 10 steps", DDIM),
+    Row("DDIM, 10 steps, 16 samples", DDIM | {"sampler.samples": 16}),
+    *(Row(f"{name}, 10 steps", DDIM | {"sampler.name": name}) for name in ("ancestral", "feedback")),
+]
 ABLATIONS = PROTODIFF_TABLE | {
+    "recipe": on_mini("Recipe", _RECIPE, "default"),
     "imp_tied": on_omniglot(
         "Variances", values("learner.tied", {"tied": True, "separate": False}, method="imp"), "tied"
     ),

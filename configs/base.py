@@ -105,7 +105,7 @@ def get_config() -> ConfigDict:
     config.overfit = {  # see overfit.overfit_prototypes
         "steps": 10,
         "optimizer": "relative",
-        "learning_rate": 0.02,  # when the encoder's weights descend
+        "learning_rate": 0.005,  # when the encoder's weights descend
         "frozen_learning_rate": 0.1,  # when the prototypes themselves do
         "reencode_queries": False,
     }
@@ -114,10 +114,10 @@ def get_config() -> ConfigDict:
         "width": 512,
         "heads": 16,
         "mlp_width": 512,
-        "dropout": 0.1,
+        "dropout": 0.0,
         "gates": True,
         "decode": False,
-        "context": True,
+        "context": False,
         "memory": True,  # the condition also recalls the training classes, if there is a stage 1
         "condition": "vanilla",  # vanilla, none or embedding
         "residual": True,
@@ -152,7 +152,7 @@ def paper_stage_two(config: ConfigDict) -> None:
     config.overfit.update(steps=10)
     config.generator.update(layers=12, width=512, heads=16, mlp_width=512, beta=10.0)
     config.generator.update(gates=False, decode=True, context=False, signal_scale=0.0)
-    config.generator.update(memory=False)
+    config.generator.update(memory=False, dropout=0.1)
     config.generator.update(schedule="paper", classify_from_noise=False)
     config.sampler.update(name="ddim", steps=10, samples=1, latent_scale=1.0)
 

@@ -15,7 +15,8 @@ def cpu(config: ConfigDict) -> None:
     config.encoder.update(name="conv4", widths=(32, 64, 128, 256), final_relu=False)
     config.pretrain.update(steps=18_000, batch=64, crop_size=32, cosine_scale=12.0)
     config.pretrain.validate_every = 2000
-    config.episodic.update(steps=600, tasks=2, query=8, validate_every=150)
+    config.episodic.update(steps=400, tasks=2, query=8, validate_every=200)
+    config.episodic.head_learning_rate = 3e-3
     config.evaluation.validation_examples = 200
     base.small_generator(config)
 
