@@ -143,6 +143,7 @@ _RECIPE = [
     Row("no generator", method="meta_baseline"),
     Row("plain regressor", method="transformer"),
     Row("no memory", {"generator.memory": False}),
+    *values("generator.blend", {"no blend": 0.0, "full blend": 1.0}),
     Row("sees coordinates", {"generator.decode": True}),
     Row("sees other classes", {"generator.context": True}),
     Row("no whitening", {"episodic.whiten": False}),
@@ -154,7 +155,10 @@ _RECIPE = [
     Row("weight average", {"episodic.average": 0.99}),
     Row("DDIM, 10 steps", DDIM),
     Row("DDIM, 10 steps, 16 samples", DDIM | {"sampler.samples": 16}),
-    *(Row(f"{name}, 10 steps", DDIM | {"sampler.name": name}) for name in ("ancestral", "feedback")),
+    *(
+        Row(f"{name}, 10 steps", DDIM | {"sampler.name": name})
+        for name in ("ancestral", "feedback")
+    ),
 ]
 ABLATIONS = PROTODIFF_TABLE | {
     "recipe": on_mini("Recipe", _RECIPE, "default"),

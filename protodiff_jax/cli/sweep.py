@@ -5,6 +5,7 @@ import contextlib
 from pathlib import Path
 
 from protodiff_jax.cli.train import add_experiment_arguments
+from protodiff_jax.files import as_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     from protodiff_jax.training.compilation import quick_compilation
     from protodiff_jax.training.sweep import run_sweep
 
-    workdir = arguments.workdir or Path("runs") / _default_name(arguments.config)
+    workdir = as_path(arguments.workdir or Path("runs") / _default_name(arguments.config))
     source = (arguments.data, arguments.splits)
     quick = all(ablation.config.quick_compile for ablation in sweep.values())
     with quick_compilation() if quick else contextlib.nullcontext():

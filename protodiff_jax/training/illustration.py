@@ -19,7 +19,7 @@ from protodiff_jax.overfit import overfit_prototypes
 from protodiff_jax.prototypes import Prototypes, accuracy
 from protodiff_jax.training import build
 from protodiff_jax.training.model import Head
-from protodiff_jax.training.trained import load_model
+from protodiff_jax.training.trained import load_examples, load_model
 from protodiff_jax.training.workdir import Workdir
 from protodiff_jax.whitening import whiten
 
@@ -51,7 +51,7 @@ class Illustration:
         if split.read:
             examples = np.stack([embedder.prepare(split.read(int(row))) for row in rows])
         else:
-            examples = np.asarray(split.vectors)[rows]
+            examples = load_examples(self.config, split)[rows]
         features = np.asarray(jax.jit(whiten)(self.whitening, embedder.encode(examples)))
         sections = np.cumsum([len(episode.support), len(episode.query)])
         self.support_examples, self.query_examples, _ = np.split(examples, sections)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from protodiff_jax.configuration import flatten
+from protodiff_jax.errors import UserError
 from protodiff_jax.evaluation import results
 from protodiff_jax.files import modified, read_json
 from protodiff_jax.published import published_result
@@ -29,7 +30,10 @@ def write_report(
     The methods of the `others` workdirs are drawn beside an experiment's own.
     """
     folder = Workdir(workdir)
+    workdir = folder.path
     if not folder.exists() and (found := _ablations(workdir)):
+        if others:
+            raise UserError(f"{workdir} is a sweep, which compares its own rows. Drop --compare.")
         title, sections = "Ablations", _sweep(workdir, found, pictures)
     else:
         title, sections = folder.description()["name"], _experiment(folder, others, pictures)

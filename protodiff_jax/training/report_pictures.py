@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from protodiff_jax import data
+from protodiff_jax.episodes import EpisodeSpec
 from protodiff_jax.errors import UserError
 from protodiff_jax.evaluation.requirements import check_episodes
 from protodiff_jax.reporting import pictures
@@ -51,6 +52,7 @@ class TaskPictures:
         self.notes: list[str] = []
         self._split: data.Split | None = None
         self._searched = False
+        self._shared_spec: EpisodeSpec | None = None
         self._illustrations: dict[Subject, Illustration] = {}
 
     def of_methods(self, subjects: Mapping[str, Subject]) -> list[Picture]:
@@ -162,8 +164,8 @@ class TaskPictures:
             return None
         if subject not in self._illustrations and (split := self._test_split(subject.folder)):
             spec = build.test_spec(subject.folder.config())
-            if subject.head.generator:
-                spec = picture_spec(spec, split)
+            if subject.head.generator:  # Generators are compared on one task.
+                spec = self._shared_spec = self._shared_spec or picture_spec(spec, split)
             spec = dataclasses.replace(spec, way=min(spec.way, _MOST_CLASSES))
             check_episodes(split, spec)
             episode = draw_task(split, spec, self.seed)
