@@ -93,7 +93,9 @@ def unknown(features: np.ndarray, labels: np.ndarray) -> Rows:
         for support, query in each_task(features, episodes):
             scores = novelty.novelty(novelty.class_directions(support, known), query)
             called = scores > novelty.threshold(support, known)
-            results.append((roc_auc_score(other, scores), called[other].mean(), called[~other].mean()))
+            results.append(
+                (roc_auc_score(other, scores), called[other].mean(), called[~other].mean())
+            )
         yield f"{shot}-shot", *map(interval, 100 * np.transpose(results))
 
 
@@ -116,7 +118,9 @@ def unlabelled(features: np.ndarray, labels: np.ndarray) -> Rows:
         episodes = draw_episodes(labels, [shot] * 5, QUERIES, 100)
         chances = np.array(
             [
-                FewShotClassifier().fit(support, episodes.support_labels, query).predict_proba(query)
+                FewShotClassifier()
+                .fit(support, episodes.support_labels, query)
+                .predict_proba(query)
                 for support, query in each_task(features, episodes)
             ]
         )
@@ -138,7 +142,9 @@ def main() -> None:
     arguments = parser.parse_args()
     embedder, sets = hub.load_pretrained(hub.DEFAULT_ENCODER), {}
     for name, folder in FOLDERS.items():
-        classes = [paths[: arguments.examples] for paths in list_classes(arguments.data / folder).values()]
+        classes = [
+            paths[: arguments.examples] for paths in list_classes(arguments.data / folder).values()
+        ]
         labels = np.arange(len(classes)).repeat([len(paths) for paths in classes])
         sets[name] = embed_files(embedder, [path for paths in classes for path in paths]), labels
     for table in map(TABLES.__getitem__, arguments.tables.split(",")):

@@ -20,8 +20,8 @@ from sklearn.metrics import roc_auc_score
 from benchmarks import practitioner_tasks as tasks
 from benchmarks.practitioner_tasks import CLASSES, EXAMPLES, draw_episodes, print_table
 from protodiff_jax import labelling
-from protodiff_jax.methods import METHODS, Method, calibration, discriminant, novelty, support_only
 from protodiff_jax.hub.readouts import pooled, several_layers
+from protodiff_jax.methods import METHODS, Method, calibration, discriminant, novelty, support_only
 from protodiff_jax.prototypes import unit
 
 DINO = "facebook/dinov2-small"
@@ -91,7 +91,10 @@ def encoders(images: Images) -> None:
             yield f"{name}:layers", several_layers(layers)
             if name == DINO:
                 mirrored = tasks.every_layer(name, [ImageOps.mirror(image) for image in few])
-                yield "with its mirror image", unit(several_layers(layers) + several_layers(mirrored))
+                yield (
+                    "with its mirror image",
+                    unit(several_layers(layers) + several_layers(mirrored)),
+                )
 
     print_table(
         ("Encoder", *images, "Mean", "1-shot mean"),
@@ -186,7 +189,9 @@ def suspects(images: Images) -> None:
             examples = labelling.Examples(support, given, support[:0])
             held = np.concatenate([each for _, each in labelling.held_out(LDA, examples)])
             held /= calibration.fit_temperature(held, given)
-            named.append(held.max(axis=1) - held[np.arange(len(given)), given] >= np.log(odds[:, None]))
+            named.append(
+                held.max(axis=1) - held[np.arange(len(given)), given] >= np.log(odds[:, None])
+            )
         shares = 100 * np.mean(named, axis=0)
         return way, *(f"{each[wrong].mean():.0f}, {each[~wrong].mean():.1f}" for each in shares)
 

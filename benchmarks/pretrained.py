@@ -37,7 +37,11 @@ def original(name: str) -> tuple[Any, Callable[[Any], Any], Callable[[Image.Imag
     """The PyTorch module, its function from a batch to features, and its own preprocessing."""
     if name.startswith("timm/"):
         model = timm.create_model(f"hf-hub:{name}", pretrained=True, num_classes=0).eval()
-        return model, model, timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+        return (
+            model,
+            model,
+            timm.data.create_transform(**timm.data.resolve_model_data_config(model)),
+        )
     model = transformers.AutoModel.from_pretrained(name, use_kernels=False).eval()
     processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
 

@@ -18,7 +18,7 @@ from protodiff_jax.methods import Fitted, Method, calibration
 
 MOST_UNLABELLED = 2048
 # A support example is suspect if, held out, another class is this many times as likely as its own.
-SUSPECT_ODDS = 5.0
+SUSPECT_ODDS = 20.0
 _QUERY_BATCH = 128
 # The temperature is fitted on about this many held-out examples at most, to bound its memory.
 _MOST_CALIBRATING = 2048

@@ -52,6 +52,22 @@ def test_unlabelled_examples_are_used_or_refused():
         FewShotClassifier().fit(FEATURES, LABELS, unlabelled=QUERIES[:, :5])
 
 
+@pytest.mark.parametrize("name", ["protodiff", "soft_kmeans"])
+def test_a_method_for_unlabelled_examples_works_without_any(name):
+    assert FewShotClassifier(name).fit(FEATURES, LABELS).score(QUERIES, LABELS) == 1
+
+
+def test_many_classes_are_reviewed_in_folds_and_calibrated_on_a_sample(monkeypatch):
+    monkeypatch.setattr(labelling, "_MOST_CALIBRATING", 100)
+    random, labels = np.random.default_rng(0), np.arange(150).repeat(4)
+    features = random.normal(size=(150, 64))[labels] + random.normal(size=(600, 64)) / 4
+    given = np.where(np.arange(600) == 7, 99, labels)
+    model = FewShotClassifier().fit(features, given)
+    assert model._labeller.review[:3] == (600, pytest.approx(100 * 599 / 600), [(7, 1)])
+    assert (model.held_out_proba().argmax(axis=1) == labels).all()
+    assert model.is_unknown(random.normal(size=(20, 64))).all()
+
+
 def test_too_many_unlabelled_examples_are_thinned_evenly():
     used = labelling.spread_evenly(10 * labelling.MOST_UNLABELLED)
     assert used.tolist() == list(range(0, 10 * labelling.MOST_UNLABELLED, 10))
@@ -86,7 +102,9 @@ def test_confidence_follows_accuracy_on_easy_and_hard_tasks():
     labels = np.tile(np.arange(3), 1040)
     for gap in (0.1, 0.5):
         features = gap * random.normal(size=(3, 20))[labels] + random.normal(size=(3120, 20))
-        chances = FewShotClassifier().fit(features[:120], labels[:120]).predict_proba(features[120:])
+        chances = (
+            FewShotClassifier().fit(features[:120], labels[:120]).predict_proba(features[120:])
+        )
         accuracy = (chances.argmax(1) == labels[120:]).mean()
         assert chances.max(1).mean() == pytest.approx(accuracy, abs=0.08)
 

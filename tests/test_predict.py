@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 from tiny_models import picture, write_model
 
-from protodiff_jax import hub
+from protodiff_jax import FewShotClassifier, hub
 from protodiff_jax.reporting import gallery
 from protodiff_jax.reporting.tables import write_csv
 
@@ -145,7 +145,36 @@ def test_unlabelled_images_are_used(predict):
     status, printed, log = predict("--unlabelled=new")
     assert status == 0
     assert "6 unlabelled" in log
-    assert [row["label"] for row in table(printed).values()][::2] == ["007", "<b>café au lait", "'=1+1"]
+    assert [row["label"] for row in table(printed).values()][::2] == [
+        "007",
+        "<b>café au lait",
+        "'=1+1",
+    ]
+
+
+def test_a_workdir_labels_and_embeds_with_its_trained_methods(predict, cli, tmp_path):
+    for place, split in enumerate(("train", "val", "test")):
+        for number in range(5):
+            os.makedirs(f"data/{split}/{split}{number}")
+            for seed in range(16):
+                image = picture((50 * number, 90 * place, 200 - 50 * number), seed)
+                image.save(f"data/{split}/{split}{number}/{seed}.png")
+    encoder = write_model(tmp_path / "frozen", "resnet")
+    flags = (f"--config.encoder.name={encoder}", "--data=data", "--workdir=run")
+    assert cli("train", "--config=mini_1shot:smoke", *flags)[0] == 0
+
+    status, printed, log = cli("predict", "--workdir=run", "--support=support", "--query=new")
+    assert (status, "with protodiff on frozen" in log) == (0, True)
+    assert [row["label"] for row in table(printed).values()][:2] == ["007"] * 2
+    paths = sorted(tmp_path.glob("support/*/*.png"))
+    model = FewShotClassifier(workdir="run").fit(paths, [path.parent.name for path in paths])
+    model.save("saved")
+    chances = FewShotClassifier.load("saved").predict_proba(list(table(printed)))
+    confidences = [float(row["confidence"]) for row in table(printed).values()]
+    np.testing.assert_allclose(chances.max(axis=1), confidences, atol=1e-4)
+
+    assert cli("embed", "--workdir=run", "--data=new", "--out=new.npz")[0] == 0
+    assert np.load("new.npz")["features"].shape == (6, 32)
 
 
 def test_the_help_names_the_default_encoder(cli):

@@ -40,9 +40,13 @@ def test_scale_order_and_padding_change_nothing_and_an_empty_class_is_impossible
     ]
 
     def run(support, labels, mask, queries):
-        return method.score(method.fit(KEY, make_task(support, labels, 4, support_mask=mask)), queries)
+        return method.score(
+            method.fit(KEY, make_task(support, labels, 4, support_mask=mask)), queries
+        )
 
-    plain, *same, identical = softmax(jax.jit(jax.vmap(run))(*map(np.stack, zip(*cases, strict=True))), -1)
+    plain, *same, identical = softmax(
+        jax.jit(jax.vmap(run))(*map(np.stack, zip(*cases, strict=True))), -1
+    )
     assert plain.argmax(1).tolist()[:3] == [0, 0, 1]
     assert (plain[:, 3] == 0).all()
     np.testing.assert_allclose(same, [plain] * 4, atol=2e-3)
@@ -71,6 +75,17 @@ def test_logistic_regression_agrees_with_scikit_learn():
     expected = peer.fit(centred / scale, labels).predict_proba(centred / scale / 2)
     ours = logits("logistic_regression", features, labels, features - centred / 2)
     np.testing.assert_allclose(softmax(ours, 1), expected, atol=2e-3)
+
+
+def test_logistic_regression_stays_at_its_solution_when_it_converges_early():
+    method, labels = METHODS["logistic_regression"], np.arange(5)
+    supports = np.random.default_rng(0).normal(size=(300, 5, 40)).astype(np.float32)
+
+    def run(support):
+        return method.score(method.fit(KEY, make_task(support, labels, 5)), support)
+
+    own = softmax(jax.jit(jax.vmap(run))(supports), -1)[:, labels, labels]
+    assert ((own > 0.8) & (own < 0.97)).all()
 
 
 @pytest.mark.parametrize("rows", [3, 9])

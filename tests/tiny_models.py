@@ -18,7 +18,9 @@ def write_model(folder, family="dinov2", seed=0):
     tensors = {}
     for index, (name, shape) in enumerate(shapes.items()):
         values = noise(shape, seed + index)
-        if name.endswith(("running_var", "lambda1")) or (name.endswith("weight") and len(shape) == 1):
+        if name.endswith(("running_var", "lambda1")) or (
+            name.endswith("weight") and len(shape) == 1
+        ):
             tensors[name] = 1 + values / 4
         else:
             tensors[name] = values / np.float32(np.sqrt(np.prod(shape[1:]) if shape[1:] else 25))

@@ -82,7 +82,9 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         if path.is_dir():
             raise UserError(f"{path} is a folder. Give the name of a file to write.")
         if path.name.lower().endswith(IMAGE_SUFFIXES):
-            raise UserError(f"{path} is an image's name. Give a .csv to --out, a .html to --report.")
+            raise UserError(
+                f"{path} is an image's name. Give a .csv to --out, a .html to --report."
+            )
     if len({path.resolve() for path in outputs}) < len(outputs):
         raise UserError("--out and --report name the same file. Give each its own.")
 

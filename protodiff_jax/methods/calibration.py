@@ -6,7 +6,7 @@ from scipy.special import log_softmax
 
 LEAVE_ONE_OUT_LIMIT = 128
 FOLDS = 10
-# The standard deviation of log temperature before the support is seen.
+# The standard deviation of log temperature before the support is seen, on the side of sharpening.
 TEMPERATURE_DOUBT = 0.5
 
 
@@ -28,7 +28,8 @@ def assign_folds(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
 def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
     """The most probable divisor of held-out logits, under a log-normal prior around 1.
 
-    The prior keeps a small support that is all correct from making every answer certain.
+    The prior keeps a small support that is all correct from making every answer certain. It is
+    twice as wide above 1, so that a hopeless task can flatten its answers.
     """
     if not len(labels):
         return 1.0
@@ -36,7 +37,8 @@ def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
 
     def surprise(log_temperature: float) -> float:
         log_chances = log_softmax(logits / np.exp(log_temperature), axis=1)
-        prior = 0.5 * (log_temperature / TEMPERATURE_DOUBT) ** 2
+        doubt = TEMPERATURE_DOUBT * (2 if log_temperature > 0 else 1)
+        prior = 0.5 * (log_temperature / doubt) ** 2
         return prior - log_chances[np.arange(len(labels)), labels].sum()
 
     return float(np.exp(minimize_scalar(surprise, bounds=(-8, 8), method="bounded").x))

@@ -87,13 +87,17 @@ def _fit_logistic(key: PRNGKeyArray, task: Task) -> Fitted:
     solver = optax.lbfgs(memory_size=5, linesearch=optax.scale_by_backtracking_linesearch(10))
 
     def step(carry: tuple, _: None) -> tuple[tuple, None]:
-        line, state = carry
+        line, state, best, lowest = carry
         value, grad = jax.value_and_grad(loss)(line)
+        # Once it has converged, L-BFGS's curvature is rounding noise and can throw it far off.
+        best, lowest = optax.tree.where(value < lowest, (line, value), (best, lowest))
         update, state = solver.update(grad, state, line, value=value, grad=grad, value_fn=loss)
-        return (optax.apply_updates(line, update), state), None
+        return (optax.apply_updates(line, update), state, best, lowest), None
 
     start = (jnp.zeros((basis.shape[1], task.way)), jnp.zeros(task.way))
-    ((weights, biases), _), _ = jax.lax.scan(step, (start, solver.init(start)), length=30)
+    weights, biases = jax.lax.scan(step, (start, solver.init(start), start, jnp.inf), length=31)[0][
+        2
+    ]
     return fitted | {"weights": basis @ weights, "biases": biases, "counts": counts}
 
 
