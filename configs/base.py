@@ -119,6 +119,8 @@ def get_config() -> ConfigDict:
         "decode": False,
         "context": False,
         "memory": True,  # the condition also recalls the training classes, if there is a stage 1
+        "blend": 1.0,  # with a memory, training classes move up to this far towards other classes;
+        # that suits an encoder trained on just those classes, and a pretrained one ignores it
         "condition": "vanilla",  # vanilla, none or embedding
         "residual": True,
         "signal_scale": 1.0,

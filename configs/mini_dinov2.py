@@ -20,5 +20,6 @@ def get_config(variants: str = "") -> ConfigDict:
     config.encoder.name = "facebook/dinov2-small"
     config.pretrain.steps = 0
     config.episodic.update(steps=400, tasks=4, head_learning_rate=3e-3, validate_every=200)
+    config.generator.blend = 0.0
     base.small_generator(config)
     return base.with_variants(config, variants, {"paper": base.paper, "cpu": cpu})

@@ -1,5 +1,6 @@
 """Shared fixtures. Tests run on eight simulated CPU devices, with their own cache folder."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -7,10 +8,19 @@ import jax
 import pytest
 from hypothesis import settings
 
+from protodiff_jax.training.compilation import quick_compilation
+
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("quick", derandomize=True, max_examples=15, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    """The tests' arrays are small, so compiling costs far more than running."""
+    stack = contextlib.ExitStack()
+    stack.enter_context(quick_compilation())
+    config.add_cleanup(stack.close)
 
 
 @pytest.fixture(scope="session", autouse=True)

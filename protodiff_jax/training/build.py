@@ -117,7 +117,8 @@ def model(config: ConfigDict, method: str) -> Model:
     if is_frozen(config):
         overfit["learning_rate"] = frozen_rate
     trained = NO_ENCODER if is_frozen(config) else encoder(config)
-    return Model(trained, Head(learner, generator), named(TRANSFORMS), overfit)
+    blend = 0.0 if is_pretrained(config) else config.generator.blend
+    return Model(trained, Head(learner, generator), named(TRANSFORMS), overfit, blend)
 
 
 def test_spec(config: ConfigDict) -> EpisodeSpec:

@@ -9,6 +9,7 @@ from flax import linen as nn
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from protodiff_jax.episodes import EpisodeSpec, Task, make_task
+from protodiff_jax.generators.memory import blend_shifts
 from protodiff_jax.learners.base import classification_loss
 from protodiff_jax.overfit import overfit_prototypes
 from protodiff_jax.prototypes import Prototypes, accuracy, unit
@@ -97,28 +98,31 @@ def episodic_loss(
     ) -> tuple[Array, Metrics]:
         support, queries, unlabelled = jnp.split(features, sections)
         task, labels = task_of(support, episode.support_labels, unlabelled), episode.query_labels
-        noise_key, *dropouts = jax.random.split(key, 4)
+        noise_key, blend_key, *dropouts = jax.random.split(key, 5)
         rngs = [{"dropout": key} for key in dropouts]
-        prototypes = head.learn(params, "prototypes", task, train=True, rngs=rngs[0])
-        extra, diagnostics = 0.0, {}
-        if head.generator and target is not None:
-            vanilla, variables = prototypes.vectors, {"params": params["generator"]}
-            # z* was found without a learner's dropout, which must not become part of the residual.
-            target += vanilla - head.learn(params, "prototypes", task).vectors
-            remembered = jnp.arange(len(params["generator"].get("memory", ())))
-            forgotten = (remembered[:, None] == episode.support_classes).any(1)
-            generated: Any = head.generator.apply(
-                variables, noise_key, vanilla, target, forgotten, rngs=rngs[1]
-            )
-            prototypes, extra = prototypes._replace(vectors=generated[0]), generated[1]
-            diagnostics = {
-                "generator_loss": extra,
-                "vanilla_accuracy": accuracy(logits(params, queries, vanilla), labels),
-                "overfitted_accuracy": accuracy(logits(params, queries, target), labels),
-                "residual_size": jnp.linalg.norm(target - vanilla) / jnp.linalg.norm(vanilla),
-            }
+        if not head.generator or target is None:
+            prototypes = head.learn(params, "prototypes", task, train=True, rngs=rngs[0])
+            return head.learn(params, "loss", task, prototypes, queries, labels, rngs=rngs[2])
+        # z* was found with neither a learner's dropout nor a blend, so the residual must be too.
+        vanilla = head.learn(params, "prototypes", task).vectors
+        diagnostics = {
+            "vanilla_accuracy": accuracy(logits(params, queries, vanilla), labels),
+            "overfitted_accuracy": accuracy(logits(params, queries, target), labels),
+            "residual_size": jnp.linalg.norm(target - vanilla) / jnp.linalg.norm(vanilla),
+        }
+        memory = params["generator"].get("memory", ())
+        forgotten = (jnp.arange(len(memory))[:, None] == episode.support_classes).any(1)
+        if len(memory) and model.blend:
+            classes = episode.support_classes[:: spec.shot]
+            shifts = blend_shifts(blend_key, memory, classes, model.blend)
+            task = task._replace(support=support + shifts[task.support_labels])
+            queries += shifts[labels]
+        start, mask = head.learn(params, "prototypes", task, train=True, rngs=rngs[0])
+        inputs = (noise_key, start, start + target - vanilla, forgotten)
+        generated: Any = head.generator.apply({"params": params["generator"]}, *inputs, rngs=rngs[1])
+        prototypes, extra = Prototypes(generated[0], mask), generated[1]
         value, metrics = head.learn(params, "loss", task, prototypes, queries, labels, rngs=rngs[2])
-        return value + extra, metrics | diagnostics
+        return value + extra, metrics | diagnostics | {"generator_loss": extra}
 
     def loss(params: Tree, statistics: Tree, batch: Episodes) -> tuple[Array, tuple[Tree, Metrics]]:
         tasks, examples = batch.inputs.shape[:2]

@@ -134,12 +134,14 @@ class Model:
     Attributes:
       transform: applied to each batch of training episodes.
       overfit: keyword arguments of `overfit_prototypes`.
+      blend: how far a generator's training classes may be shifted; see `memory.blend_shifts`.
     """
 
     encoder: Encoder
     head: Head
     transform: Callable[..., Any] | None = None
     overfit: Mapping[str, Any] = field(default_factory=dict)
+    blend: float = 0.0
 
 
 def merge_tasks(array: Array) -> Array:
