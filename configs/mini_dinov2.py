@@ -10,9 +10,9 @@ from protodiff_jax.configs import base
 
 
 def cpu(config: ConfigDict) -> None:
-    """98-pixel images, and 100 of them in each class."""
+    """98-pixel images, and 60 of them in each class."""
     config.encoder.name = "facebook/dinov2-small@98"
-    config.data.examples_per_class = 100
+    config.data.examples_per_class = 60
 
 
 def get_config(variants: str = "") -> ConfigDict:
