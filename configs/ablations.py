@@ -83,6 +83,11 @@ def values(key: str, settings: Iterable[Any] | dict[str, Any], **options: Any) -
     return [Row(label, {key: value}, **options) for label, value in labelled.items()]
 
 
+def _trained(row: Row) -> Row:
+    """A row that keeps its trained weights even if they are worse, so that a loss shows."""
+    return dataclasses.replace(row, changes={**row.changes, "episodic.keep_start": False})
+
+
 _GENERATORS = {
     "none": "meta_baseline",
     "MLP": "mlp",
@@ -161,7 +166,7 @@ _RECIPE = [
     ),
 ]
 ABLATIONS = PROTODIFF_TABLE | {
-    "recipe": on_mini("Recipe", _RECIPE, "default"),
+    "recipe": on_mini("Recipe", [_trained(row) for row in _RECIPE], "default"),
     "imp_tied": on_omniglot(
         "Variances", values("learner.tied", {"tied": True, "separate": False}, method="imp"), "tied"
     ),

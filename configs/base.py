@@ -90,6 +90,7 @@ def get_config() -> ConfigDict:
         augment=False,
         freeze_statistics=True,  # batch norm keeps stage 1's statistics, if there was a stage 1
         whiten=True,  # every method works on features whitened as for the `whitening` row
+        keep_start=True,  # keep the untrained weights if no later ones validate better
     )
     config.learner = {
         "temperature": 10.0,  # where Meta-Baseline's starts
@@ -149,7 +150,7 @@ def paper_stage_two(config: ConfigDict) -> None:
     """Stage 2 as the ProtoDiff paper gives it. What it leaves open is from its authors' code."""
     config.episodic.update(optimizer="sgd", learning_rate=1e-3, head_learning_rate=1e-3, tasks=4)
     config.episodic.update(weight_decay=5e-4, schedule="constant", warmup=0.0, clip=0.0)
-    config.episodic.update(average=0.0, whiten=False)
+    config.episodic.update(average=0.0, whiten=False, keep_start=False)
     config.learner.rescale = False
     config.overfit.update(steps=10)
     config.generator.update(layers=12, width=512, heads=16, mlp_width=512, beta=10.0)

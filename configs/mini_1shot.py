@@ -2,6 +2,7 @@
 
 The paper's figures: Classifier-Baseline 58.91, Meta-Baseline 63.17, ProtoDiff 66.63.
 `:cpu` takes about an hour on 2 cores; docs/results.md has what it scores.
+`:cpu,paper_episodes` is the paper's stage 2 on that run's stage 1.
 """
 
 from ml_collections import ConfigDict
@@ -21,7 +22,7 @@ def cpu(config: ConfigDict) -> None:
     base.small_generator(config)
 
 
-VARIANTS = {"paper": base.paper, "cpu": cpu}
+VARIANTS = {"paper": base.paper, "paper_episodes": base.paper_stage_two, "cpu": cpu}
 
 
 def get_config(variants: str = "") -> ConfigDict:

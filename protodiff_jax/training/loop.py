@@ -37,6 +37,7 @@ class Stage:
       batch: from the number of steps taken to this host's share of the next batch.
       validate: from weights to their accuracy on validation classes.
       devices: those of this host that `step` runs on.
+      keep_start: whether the weights before the first step may be kept as the best.
     """
 
     name: str
@@ -47,6 +48,7 @@ class Stage:
     batch: Callable[[int], Tree]
     validate: Callable[[Weights], float]
     devices: Sequence[Any]
+    keep_start: bool = True
 
 
 def run_stage(
@@ -149,7 +151,8 @@ class _Run:
         weights = self.weights()
         self._require_finite(weights, step)
         accuracy = self.stage.validate(weights)
-        if all(accuracy > earlier for _, earlier in self.record["validation"]):
+        rivals = self.record["validation"][0 if self.stage.keep_start else 1 :]
+        if all(accuracy > earlier for _, earlier in rivals):
             self.best, self.record["best_step"] = weights, step
         self.record["validation"].append([step, accuracy])
         self.events.add(step, {"validation/accuracy": accuracy})

@@ -77,7 +77,8 @@ def _stage(
         return init_state(params, optimizer, statistics)
 
     steps, every = settings.steps, settings.validate_every
-    return Stage(name, steps, every, first_state(start), step, batch, validate, loader.local)
+    state, keep_start = first_state(start), settings.get("keep_start", True)
+    return Stage(name, steps, every, state, step, batch, validate, loader.local, keep_start)
 
 
 def stage_one(config: ConfigDict, train: Pool, validation: Validation, batch: int) -> Stage:
