@@ -41,7 +41,12 @@ def class_means(
 
 def unit(vectors: Float[Array, "... dim"]) -> Float[Array, "... dim"]:
     """Scales vectors to length 1. Zero stays zero, with a finite gradient."""
-    return vectors * jax.lax.rsqrt(jnp.square(vectors).sum(-1, keepdims=True) + 1e-12)
+    return vectors * inverse_lengths(vectors)
+
+
+def inverse_lengths(vectors: Float[Array, "... dim"]) -> Float[Array, "... 1"]:
+    """What `unit` multiplies by. Scaling a product instead saves a pass over the vectors."""
+    return jax.lax.rsqrt(jnp.square(vectors).sum(-1, keepdims=True) + 1e-12)
 
 
 def squared_distances(
@@ -58,7 +63,7 @@ def cosine_logits(
     temperature: float | Array = 10.0,
 ) -> Float[Array, "query way"]:
     """temperature · cos(query, prototype), as in Meta-Baseline (Chen et al., 2021)."""
-    return temperature * unit(queries) @ unit(prototypes).T
+    return temperature * inverse_lengths(queries) * (queries @ unit(prototypes).T)
 
 
 def euclidean_logits(

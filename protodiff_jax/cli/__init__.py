@@ -81,6 +81,6 @@ def _log_to_stderr() -> None:
 def keep_freed_memory() -> None:
     """Stops glibc from unmapping XLA's scratch memory after each step, and faulting it in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
-        for option, value in ((trim_threshold, 2**30), (mmap_threshold, 2**30), (arena_max, 1)):
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)

@@ -1,13 +1,11 @@
 """The blocks of Conv-4 and ResNet-12. Each halves the image's sides."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array
 
-from protodiff_jax.encoders.convolution import Images, convolve, max_pool
+from protodiff_jax.encoders.convolution import Images, convolve, convolve_and_pool, max_pool
 
 _KERNEL_INIT = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 
@@ -44,14 +42,13 @@ class ConvBlock(Block):
         mean = self.variable("batch_stats", "mean", jnp.zeros, self.width)
         variance = self.variable("batch_stats", "var", jnp.ones, self.width)
         sign = jnp.where(scale < 0, -1.0, 1.0)
-        maps = convolve(images, self.kernel("kernel", images) * sign, self.lowering)
-        if train:
-            values = maps.reshape(-1, self.width).astype(jnp.float32)
-            moments: Any = (values.mean(0), jnp.square(values).mean(0))
+        kernel = self.kernel("kernel", images) * sign
+        pooled, moments = convolve_and_pool(images, kernel, self.lowering, moments=train)
+        if moments:
             first, second = jax.lax.pmean(moments, self.axis_name) if self.axis_name else moments
             mean.value, variance.value = sign * first, jnp.maximum(second - first**2, 0)
         gain = sign * scale * jax.lax.rsqrt(variance.value + 1e-5)
-        outputs = ((max_pool(maps) - sign * mean.value) * gain + bias).astype(images.dtype)
+        outputs = ((pooled - sign * mean.value) * gain + bias).astype(images.dtype)
         return nn.relu(outputs) if self.relu else outputs
 
 

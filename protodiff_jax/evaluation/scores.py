@@ -1,6 +1,7 @@
 """Scores a method on many episodes of features, each encoded once."""
 
 import functools
+import math
 import time
 from collections.abc import Callable
 
@@ -15,8 +16,10 @@ from protodiff_jax.episodes import ClassIndex, Episode, EpisodeSpec, make_task, 
 from protodiff_jax.methods.base import Method
 from protodiff_jax.prototypes import accuracy
 
-# The episodes that a device scores at once hold at most about this many feature values.
+# The episodes that a device scores at once hold at most about so many feature values. On a CPU
+# fewer are faster, since they stay in its cache, unless the method has as many weights to read.
 _VALUES_AT_ONCE = 4_000_000
+_VALUES_IN_CACHE = 400_000
 _EPISODES_AT_ONCE = 50
 
 
@@ -75,25 +78,37 @@ def _scorer(
     """From a number to the scores of the first so many episodes, all by one compiled program."""
     functions = [f if isinstance(f, Partial) else Partial(f) for f in (method.fit, method.score)]
     shared = sharding.to_workers((*functions, features, seed))
-    score = functools.partial(_score, spec, transductive, *shared)
     episodes, total = jax.device_get(episodes), len(episodes.query)
-    examples = sum(
-        part.shape[1] for part in (episodes.support, episodes.query, episodes.unlabelled)
-    )
-    values = examples * max(np.shape(features)[1], examples)
-    chunks = -(-total // min(_EPISODES_AT_ONCE, max(1, _VALUES_AT_ONCE // values)))
+    weights = sum(np.size(leaf) for leaf in jax.tree.leaves(functions))
+    most = _episodes_at_once(episodes, np.shape(features)[1], weights)
+    # A chunk is a few groups, taken in turn. Equal ones leave little padding.
+    groups = _EPISODES_AT_ONCE // most if len(sharding.workers()) == 1 else 1
+    groups = min(groups, math.ceil(total / most))
+    size = groups * math.ceil(total / math.ceil(total / (groups * most)) / groups)
+    score = functools.partial(_score, spec, transductive, groups, *shared)
 
     def score_first(count: int) -> np.ndarray:
         rows = np.arange(count), jax.tree.map(lambda array: array[:count], episodes)
-        return sharding.map_rows(score, rows, -(-total // chunks), "Scoring")
+        return sharding.map_rows(score, rows, size, "Scoring")
 
     return score_first
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+def _episodes_at_once(episodes: Episode, dim: int, weights: int) -> int:
+    examples = sum(
+        part.shape[1] for part in (episodes.support, episodes.query, episodes.unlabelled)
+    )
+    room = _VALUES_AT_ONCE
+    if jax.default_backend() == "cpu":
+        room = min(room, max(_VALUES_IN_CACHE, weights))
+    return min(_EPISODES_AT_ONCE, max(1, room // (examples * max(dim, examples))))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _score(
     spec: EpisodeSpec,
     transductive: bool,
+    groups: int,
     fit: Partial,
     score: Partial,
     features: Array,
@@ -108,4 +123,9 @@ def _score(
         return accuracy(score(fit(key, task), queries), episode.query_labels)
 
     numbers, episodes = chunk
-    return jax.vmap(score_one)(_keys(seed, 1, numbers), episodes)
+    inputs = _keys(seed, 1, numbers), episodes
+    if groups == 1:
+        return jax.vmap(score_one)(*inputs)
+    size = len(numbers) // groups
+    grouped = jax.tree.map(lambda array: array.reshape(groups, size, *array.shape[1:]), inputs)
+    return jax.lax.map(lambda group: jax.vmap(score_one)(*group), grouped).ravel()

@@ -30,7 +30,11 @@ def centre_task(task: Task, centring: float) -> tuple[Task, Fitted]:
 
 def centred(fitted: Fitted, features: Float[Array, "row dim"]) -> Float[Array, "row dim"]:
     """Features as `centre_task` would have made them."""
-    return unit(unit(features / fitted["magnitude"]) - fitted["centre"])
+    return unit(_shifted(fitted, features))
+
+
+def _shifted(fitted: Fitted, features: Float[Array, "row dim"]) -> Float[Array, "row dim"]:
+    return unit(features / fitted["magnitude"]) - fitted["centre"]
 
 
 def memberships(task: Task) -> Float[Array, "support way"]:
@@ -45,7 +49,7 @@ def among_present(fitted: Fitted, logits: Float[Array, "row way"]) -> Float[Arra
 
 def score_cosine(fitted: Fitted, queries: Float[Array, "query dim"]) -> Float[Array, "query way"]:
     """Logits from the fitted `prototypes` and `temperature`."""
-    logits = cosine_logits(centred(fitted, queries), fitted["prototypes"], fitted["temperature"])
+    logits = cosine_logits(_shifted(fitted, queries), fitted["prototypes"], fitted["temperature"])
     return among_present(fitted, logits)
 
 

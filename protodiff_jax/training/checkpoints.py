@@ -5,13 +5,15 @@ a checkpoint is one zip file, which appears whole or not at all.
 """
 
 import contextlib
+import functools
 import io
 import logging
+import re
 import shutil
+import sys
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,18 +31,26 @@ logger = logging.getLogger(__name__)
 Record = dict[str, Any]
 
 
-@contextlib.contextmanager
-def _orbax() -> Iterator[Any]:
-    """Orbax, set to work without the other hosts. It is slow to import, and only training needs it."""
-    from orbax.checkpoint import v1 as orbax
+def _alone() -> dict[str, Any]:
+    """Orbax's options for working without the other hosts."""
+    own = jax.process_index()
+    return {"primary_host": own, "active_processes": {own}, "barrier_sync_key_prefix": f"host{own}"}
 
-    context = orbax.Context()
-    if jax.process_count() > 1:
-        context.multiprocessing.primary_host = jax.process_index()
-        context.multiprocessing.active_processes = {jax.process_index()}
-        context.multiprocessing.barrier_sync_key_prefix = f"host{jax.process_index()}"
-    with context:
-        yield orbax
+
+@functools.cache
+def _hush_orbax() -> None:
+    """Its threads print tracebacks, some of them late, for failures that we report in a line."""
+    logging.getLogger("absl").addFilter(
+        lambda record: "_SignalingThread" not in record.getMessage()
+    )
+    logging.getLogger("asyncio").addFilter(lambda record: "OCDBT" not in record.getMessage())
+    usual = sys.unraisablehook
+
+    def hook(event: Any) -> None:
+        if str(event.exc_value) != "Event loop is closed":
+            usual(event)
+
+    sys.unraisablehook = hook
 
 
 def _named(tree: Tree) -> dict[str, np.ndarray]:
@@ -72,38 +82,55 @@ def _remove(path: Path) -> None:
 
 
 def _write(folder: Path, step: int, arrays: dict[str, np.ndarray], metadata: Record) -> None:
-    with _orbax() as orbax:
-        if not is_remote(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            orbax.save(
-                folder.resolve() / str(step), arrays, custom_metadata=metadata, overwrite=True
-            )
-            return
-        with (
-            tempfile.TemporaryDirectory() as staging,
-            atomic_path(folder / f"{step}.zip") as scratch,
-        ):
-            orbax.save(Path(staging, "saved"), arrays, custom_metadata=metadata)
-            shutil.make_archive(str(scratch.with_suffix("")), "zip", Path(staging, "saved"))
+    # Orbax is slow to import. Its `v1.save` waits for every host, whatever the options say.
+    import orbax.checkpoint as orbax
+
+    _hush_orbax()
+
+    def write_to(path: Path) -> None:
+        options = {"multiprocessing_options": orbax.options.MultiprocessingOptions(**_alone())}
+        handler = orbax.PyTreeCheckpointHandler(**options)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with orbax.Checkpointer(handler, **options) as writer:
+            writer.save(path.resolve(), arrays, force=True, custom_metadata=metadata)
+
+    if not is_remote(folder):
+        write_to(folder / str(step))
+        return
+    with tempfile.TemporaryDirectory() as staging, atomic_path(folder / f"{step}.zip") as scratch:
+        write_to(Path(staging, "saved"))
+        shutil.make_archive(str(scratch.with_suffix("")), "zip", Path(staging, "saved"))
 
 
 def _read(path: Path, expected: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], Record]:
-    with _orbax() as orbax, contextlib.ExitStack() as stack:
-        if path.suffix == ".zip":
+    from orbax.checkpoint import v1 as orbax
+
+    _hush_orbax()
+    context = orbax.Context()
+    for option, value in _alone().items():
+        setattr(context.multiprocessing, option, value)
+    with context, contextlib.ExitStack() as stack:
+        if path.suffix != ".zip":
+            local = path.resolve()
+        else:
             local = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             zipfile.ZipFile(io.BytesIO(path.read_bytes())).extractall(local)
-        else:
-            local = path.resolve()
-        metadata = orbax.metadata(local).custom_metadata
+        metadata: Any = orbax.metadata(local).custom_metadata
         check_format(metadata["format"], FORMAT, path)
-        arrays = orbax.load(local, expected)
+        arrays: Any = orbax.load(local, expected)
     if _checksum(arrays) != metadata["checksum"]:
         raise ValueError("wrong checksum")
     return arrays, metadata["record"]
 
 
+def _cause(error: Exception) -> str:
+    """The system's own words, where they are buried in TensorStore's."""
+    found = re.search(r"OS error \d+: \w+ ([^]]+)", str(error))
+    return found[1] if found else str(error)[:200]
+
+
 def save(folder: Path, step: int, tree: Tree, record: Record) -> None:
-    """Saves atomically, and then deletes all but the newest two checkpoints. For one host to call."""
+    """Saves atomically, and then deletes all but the newest two. Only host 0 calls this."""
     arrays = _named(tree)
     try:
         _write(
@@ -114,7 +141,7 @@ def save(folder: Path, step: int, tree: Tree, record: Record) -> None:
         )
     except Exception as error:  # Orbax and TensorStore raise many kinds for a full disk.
         raise UserError(
-            f"Cannot save a checkpoint in {folder}: {str(error)[:200]}. Earlier ones are intact; "
+            f"Cannot save a checkpoint in {folder}: {_cause(error)}. Earlier ones are intact; "
             "free some disk space and run the same command again."
         ) from error
     finally:

@@ -11,7 +11,7 @@ from protodiff_jax.files import atomic_path
 
 
 class Events:
-    """A stage's scalars. Each file holds those between two checkpoints, and is named for the first."""
+    """A stage's scalars. A file holds those since the checkpoint that it is named for."""
 
     def __init__(self, folder: Path, start: int) -> None:
         self._folder, self._start = folder, start

@@ -42,7 +42,7 @@ def _file_lock(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _lease(path: Path) -> Iterator[None]:
-    """A bucket has no locks. The holder keeps rewriting a file; one that stays the same is stale."""
+    """A bucket has no locks. The holder keeps rewriting a file; an unchanging one is stale."""
     pause, finished = SECONDS_BETWEEN_RENEWALS, threading.Event()
 
     def read() -> str:

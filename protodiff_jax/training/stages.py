@@ -67,7 +67,7 @@ def _stage(
     batch: Callable[[int], Any],
     validate: Callable[[Weights], float],
 ) -> Stage:
-    """`start` gives the first weights. What it holds is passed in, so any seed's compilation serves."""
+    """`start` gives the first weights. Its arrays are arguments, so seeds share a compilation."""
     optimizer = build.optimizer(settings)
     step = make_train_step(loss, optimizer, average=settings.average, devices=loader.devices)
 

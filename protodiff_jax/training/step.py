@@ -34,7 +34,13 @@ def init_state(
     params: Tree, optimizer: optax.GradientTransformation, statistics: Tree = None
 ) -> TrainState:
     """The state before the first step. It holds copies, since a step consumes its state."""
-    state = TrainState(jnp.int32(0), params, params, statistics or {}, optimizer.init(params))
+    state = TrainState(
+        jnp.int32(0),
+        params,
+        params,
+        {} if statistics is None else statistics,
+        optimizer.init(params),
+    )
     return jax.tree.map(jnp.array, state)
 
 
@@ -79,4 +85,6 @@ def make_train_step(
 
 def _blend(running: Tree, batch: Tree) -> Tree:
     """A loss that reports no batch statistics leaves the running ones as they are."""
-    return optax.incremental_update(batch, running, 1 - _STATISTICS_MOMENTUM) if batch else running
+    if not jax.tree.leaves(batch):
+        return running
+    return optax.incremental_update(batch, running, 1 - _STATISTICS_MOMENTUM)

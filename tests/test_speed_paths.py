@@ -1,0 +1,55 @@
+"""What is done only for speed or memory changes no number."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+
+from protodiff_jax.encoders import ResNet12
+from protodiff_jax.encoders.convolution import convolve, convolve_and_pool
+
+QUICK = {"xla_backend_optimization_level": 0}
+
+
+@pytest.mark.parametrize("moments", [False, True])
+@pytest.mark.parametrize("shape", [(6, 8, 3), (5, 6, 3), (9, 6, 16)])
+def test_a_pooled_convolution_equals_its_definition(shape, moments):
+    random = np.random.default_rng(0)
+    images = random.normal(size=(2, *shape)).astype(np.float32)
+    kernel = random.normal(0, 0.1, (3, 3, shape[2], 5)).astype(np.float32)
+
+    def defined(images, kernel):
+        maps = convolve(images, kernel, "native")
+        found = maps.mean((0, 1, 2)), jnp.square(maps).mean((0, 1, 2))
+        return nn.max_pool(maps, (2, 2), (2, 2)), found if moments else None
+
+    def outputs_and_gradients(function):
+        def both(images, kernel):
+            outputs, pull_back = jax.vjp(function, images, kernel)
+            return outputs, pull_back(jax.tree.map(jnp.cos, outputs))
+
+        return jax.tree.leaves(jax.jit(both, compiler_options=QUICK)(images, kernel))
+
+    found = outputs_and_gradients(lambda *both: convolve_and_pool(*both, "matmul", moments=moments))
+    for ours, expected in zip(found, outputs_and_gradients(defined), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=2e-4)
+
+
+def test_rematerialisation_keeps_less_and_gives_the_same_gradient():
+    images = np.random.default_rng(0).normal(size=(4, 8, 8, 3)).astype(np.float32)
+    plain, lean = (ResNet12((4,), lowering="native", remat=remat) for remat in (False, True))
+    variables = jax.jit(plain.init, compiler_options=QUICK)(jax.random.key(0), images)
+
+    def measure(network):
+        def loss(variables):
+            return network.apply(variables, images, True, mutable="batch_stats")[0].std()
+
+        kept = jax.eval_shape(lambda variables: jax.vjp(loss, variables)[1], variables)
+        gradient = jax.jit(jax.grad(loss), compiler_options=QUICK)(variables)
+        return sum(leaf.size for leaf in jax.tree.leaves(kept)), jax.tree.leaves(gradient)
+
+    (much, expected), (little, found) = measure(plain), measure(lean)
+    assert little < much / 3
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-6)

@@ -1,0 +1,210 @@
+"""The workdir's rules, on a disk and in a mock of a bucket."""
+
+import dataclasses
+import functools
+import shutil
+import signal
+import time
+
+import faults
+import fsspec
+import numpy as np
+import pytest
+from etils.epath import backend, gpath
+from fsspec.implementations.memory import MemoryFileSystem
+
+from benchmarks.soak import outcome
+from protodiff_jax import files
+from protodiff_jax.configuration import flatten, load_request
+from protodiff_jax.errors import UserError
+from protodiff_jax.training import checkpoints, locks
+from protodiff_jax.training.workdir import Workdir
+
+WEIGHTS = {"params": {"w": np.arange(600, dtype=np.float32), "b": np.float32(2)}}
+
+
+class Bucket(MemoryFileSystem):
+    """Serves `gs://` from memory, with the names that a bucket lists."""
+
+    cachable = False
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(str(path).removeprefix("gs://"))
+
+    def glob(self, path, **options):
+        return [name.lstrip("/") for name in super().glob(path, **options)]
+
+    def info(self, path, **options):
+        found = super().info(path, **options)
+        return found | {"mtime": found.get("created")}
+
+
+def mock_bucket(patch):
+    """No request can leave the process: the Cloud Storage client is never made."""
+    patch.setattr(gpath, "_is_tf_installed", lambda: False)
+    patch.setattr(backend.fsspec_backend, "_get_filesystem", lambda name: Bucket())
+    patch.setattr(fsspec, "get_filesystem_class", lambda name: Bucket)
+    patch.setattr(Bucket, "store", {})
+    patch.setattr(Bucket, "pseudo_dirs", [""])
+    patch.setattr(locks, "SECONDS_BETWEEN_RENEWALS", 0.05)
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    mock_bucket(monkeypatch)
+    return files.as_path("gs://bucket/run")
+
+
+@pytest.fixture(params=["disk", "bucket"])
+def place(request, tmp_path):
+    return tmp_path if request.param == "disk" else request.getfixturevalue("bucket")
+
+
+def started(path, *overrides):
+    request, folder = load_request("mini_1shot:smoke", overrides), Workdir(path)
+    config = flatten(request.config)
+    folder.describe({"name": request.name, "defaults": request.defaults, "config": config})
+    return folder
+
+
+def test_another_experiment_is_refused_with_its_keys(place):
+    with pytest.raises(UserError, match=r"episodic.steps .*; seed \(there 0, here 1\)"):
+        overrides = ["--config.seed=1", "--config.episodic.steps=3"]
+        started(place).reconcile(load_request("mini_1shot:smoke", overrides))
+
+
+def test_more_steps_and_rematerialisation_are_the_same_experiment(tmp_path):
+    overrides = ["--config.episodic.steps=9", "--config.encoder.remat=true"]
+    config = started(tmp_path).reconcile(load_request("mini_1shot:smoke", overrides))
+    assert (config.episodic.steps, config.encoder.remat) == (9, True)
+
+
+def test_a_later_releases_keys_and_defaults_are_no_difference(tmp_path):
+    folder, request = started(tmp_path), load_request("mini_1shot:smoke")
+    stored = folder.description()
+    del stored["config"]["generator.dropout"], stored["defaults"]["generator.dropout"]
+    folder.describe(stored)
+    request.config.overfit.learning_rate = 0.5
+    later = dataclasses.replace(request, defaults=flatten(request.config))
+    assert (
+        folder.reconcile(later).overfit.learning_rate == stored["config"]["overfit.learning_rate"]
+    )
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"format": 99}')
+    with pytest.raises(UserError, match="Upgrade"):
+        Workdir(tmp_path).config()
+
+
+def test_weights_come_back_or_are_called_damaged(place):
+    folder = Workdir(place)
+    folder.save_weights("pretrain", WEIGHTS, {"steps": [3]})
+    weights, record = folder.load_weights("pretrain")
+    np.testing.assert_equal(weights, WEIGHTS)
+    assert record["steps"] == [3]
+    path = folder.weights_path("pretrain")
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(UserError, match="is damaged"):
+        folder.load_weights("pretrain")
+
+
+def damage(path):
+    for file in [path] if path.is_file() else [each for each in path.rglob("*") if each.is_file()]:
+        file.write_bytes(file.read_bytes()[:20])
+
+
+def test_checkpoints_keep_two_and_fall_back(place):
+    folder = place / "checkpoints"
+    assert checkpoints.restore(folder, WEIGHTS) is None
+    for step in (8, 9, 10):
+        checkpoints.save(folder, step, WEIGHTS, {"step": step})
+    newest, older = sorted(folder.glob("*"), key=lambda path: path.name)
+    assert (newest.stem, older.stem) == ("10", "9")
+    damage(newest)
+    weights, record = checkpoints.restore(folder, WEIGHTS)
+    np.testing.assert_equal(weights, WEIGHTS)
+    assert record == {"step": 9}
+    assert (folder / "10.damaged").exists()
+    damage(older)
+    assert checkpoints.restore(folder, WEIGHTS) is None  # The only one: the stage starts again.
+
+
+def test_wrong_values_are_noticed_and_two_bad_checkpoints_refused(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints, "_checksum", lambda arrays: 1)
+        for step in (1, 2):
+            checkpoints.save(tmp_path, step, WEIGHTS, {})
+    with pytest.raises(UserError, match="Every checkpoint"):
+        checkpoints.restore(tmp_path, WEIGHTS)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["1", "2"]
+
+
+def test_a_lock_is_exclusive_and_clears_scratch_files_only(tmp_path):
+    scratch, others = tmp_path / f".{'a' * 32}.tmp.json", tmp_path / ".notes.tmp"
+    scratch.touch()
+    others.touch()
+    with Workdir(tmp_path).locked(), pytest.raises(UserError, match="Another run"):
+        Workdir(tmp_path).locked().__enter__()
+    with Workdir(tmp_path).locked():
+        assert (scratch.exists(), others.exists()) == (False, True)
+    with pytest.raises(UserError, match="is a file"):
+        Workdir(others).locked().__enter__()
+
+
+def test_a_lease_blocks_only_while_it_is_renewed(bucket, monkeypatch):
+    lease = bucket / ".lock"
+    lease.write_text("a dead run's")
+    with Workdir(bucket).locked():
+        pause = time.sleep
+
+        def until_renewed(_):
+            before = lease.read_text()
+            while lease.read_text() == before:
+                pause(0.01)
+
+        with monkeypatch.context() as patch, pytest.raises(UserError, match="Another run"):
+            patch.setattr(time, "sleep", until_renewed)
+            Workdir(bucket).locked().__enter__()
+    assert not lease.exists()
+
+
+def test_a_full_disk_keeps_the_old_file(tmp_path):
+    files.write_text(tmp_path / "a.txt", "old")
+    with pytest.raises(UserError, match="a.txt: No space"), files.atomic_path(tmp_path / "a.txt"):
+        raise OSError(28, "No space left on device")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def _in_a_bucket(copy):
+    """Mocks the bucket, filled from the folder `copy`, and copies it back on exit."""
+    import atexit
+    import importlib
+
+    from protodiff_jax.training import report
+
+    importlib.reload(report)
+    mock_bucket(pytest.MonkeyPatch())
+    for file in copy.rglob("*"):
+        if file.is_file():
+            Bucket().pipe(f"gs://bucket/run/{file.relative_to(copy)}", file.read_bytes())
+
+    @atexit.register
+    def copy_back():
+        shutil.rmtree(copy)
+        for name, content in Bucket.store.items():
+            file = copy / name.removeprefix("/bucket/run/")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content.getvalue())
+
+
+def test_a_run_in_a_bucket_resumes_and_equals_one_on_a_disk(tmp_path):
+    mocked = functools.partial(_in_a_bucket, tmp_path)
+    stop = faults.at_step("pretrain", 5, faults.send(signal.SIGTERM))
+    faults.run("gs://bucket/run", mocked, stop, status=143)
+    assert "Resuming pretrain at step 5" in faults.run("gs://bucket/run", mocked)
+    assert outcome(tmp_path) == outcome(faults.unbroken())
+    assert (tmp_path / "checkpoints/pretrain/8.zip").is_file()
+    assert (tmp_path / "report.html").is_file()
+    assert list(tmp_path.glob("events/pretrain/events.out.tfevents.*"))
