@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 from scipy.special import softmax
+from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
@@ -46,7 +47,8 @@ def accuracy(features: np.ndarray, labels: np.ndarray) -> Rows:
     """5-way 5-shot, 600 tasks|Accuracy|Less the default's"""
     episodes = draw_episodes(labels, [5] * 5, QUERIES, 600)
     token = features[:, : features.shape[1] // 4]
-    peer = make_pipeline(StandardScaler(), LogisticRegression())
+    # With all its components PCA is a rotation, which changes nothing but the time.
+    peer = make_pipeline(StandardScaler(), PCA(svd_solver="full"), LogisticRegression())
     scores = {
         name: tasks.episode_logits(METHODS[name], features, episodes)
         for name in ("lda", "logistic_regression", "protonet")
@@ -67,7 +69,7 @@ def accuracy(features: np.ndarray, labels: np.ndarray) -> Rows:
 
 def confidence(features: np.ndarray, labels: np.ndarray) -> Rows:
     """Task|Accuracy|Mean confidence|ECE|ECE with no fitted temperature"""
-    for way, shot, count in ((5, 1, 200), (5, 2, 200), (5, 5, 200), (labels.max() + 1, 10, 15)):
+    for way, shot, count in ((5, 1, 200), (5, 5, 100), (labels.max() + 1, 15, 6)):
         episodes = draw_episodes(labels, [shot] * way, QUERIES, count)
         chances = np.array(
             [
@@ -100,8 +102,8 @@ def unknown(features: np.ndarray, labels: np.ndarray) -> Rows:
 
 
 def suspects(features: np.ndarray, labels: np.ndarray) -> Rows:
-    """One wrong label, 100 tasks|It is named, %|Right labels named, a task"""
-    episodes = draw_episodes(labels, [5] * 5, QUERIES, 100)
+    """One wrong label, 50 tasks|It is named, %|Right labels named, a task"""
+    episodes = draw_episodes(labels, [5] * 5, QUERIES, 50)
     given, named = episodes.support_labels.copy(), []
     given[0] = 1
     for support, _ in each_task(features, episodes):
@@ -113,9 +115,9 @@ def suspects(features: np.ndarray, labels: np.ndarray) -> Rows:
 
 
 def unlabelled(features: np.ndarray, labels: np.ndarray) -> Rows:
-    """Queries as unlabelled examples, 100 tasks|Accuracy|Gain over lda without them|ECE"""
+    """Queries as unlabelled examples, 50 tasks|Accuracy|Gain over lda without them|ECE"""
     for shot in (1, 5):
-        episodes = draw_episodes(labels, [shot] * 5, QUERIES, 100)
+        episodes = draw_episodes(labels, [shot] * 5, QUERIES, 50)
         chances = np.array(
             [
                 FewShotClassifier()

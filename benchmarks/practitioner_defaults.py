@@ -9,6 +9,7 @@ import argparse
 import dataclasses
 import functools
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
@@ -107,8 +108,8 @@ def methods(images: Images) -> None:
     features = several_layers(dino_layers(images))
     shots = {"1-shot": [1] * 5, "5-shot": [5] * 5, "1, 2, 4, 8 and 10 shots": [1, 2, 4, 8, 10]}
     swept = {
-        "lda": (discriminant, "RIDGE"),
-        "logistic_regression": (support_only, "INVERSE_PENALTY"),
+        "lda": [(discriminant, "RIDGE"), (discriminant, "VARIANCE_FLOOR")],
+        "logistic_regression": [(support_only, "INVERSE_PENALTY")],
     }
 
     def row(name: str, method: Method) -> tuple[object, ...]:
@@ -117,8 +118,7 @@ def methods(images: Images) -> None:
     def rows() -> Iterator[tuple[object, ...]]:
         for method in support_only.METHODS:
             yield row(method.name, method)
-            for factor in (0.1, 10) if method.name in swept else ():
-                module, constant = swept[method.name]
+            for (module, constant), factor in product(swept.get(method.name, ()), (0.1, 10)):
                 with mock.patch.object(module, constant, factor * getattr(module, constant)):
                     # A copy is compiled anew, and so reads the constant again.
                     yield row(f"{constant} × {factor}", dataclasses.replace(method))

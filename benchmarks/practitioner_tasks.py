@@ -66,7 +66,7 @@ def _cut(photograph: Image.Image, random: np.random.Generator, side: int = 28) -
 
 
 def every_layer(name: str, images: list[Image.Image]) -> tuple[np.ndarray, ...]:
-    """All that a read-out chooses from. It is cached, so each image is encoded once for them all."""
+    """All that a read-out chooses from. It is cached, so one encoding serves them all."""
     model, size, _ = pretrained.parse_name(name)
     network = pretrained.load_network(model, size)
 

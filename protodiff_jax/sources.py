@@ -1,4 +1,4 @@
-"""Where a classifier's method and features come from: a workdir, a pretrained encoder or neither."""
+"""Where a classifier's method and features come from: a workdir, an encoder or neither."""
 
 import functools
 import logging

@@ -105,6 +105,17 @@ def test_lda_ignores_a_direction_in_which_classes_vary():
     assert logits("lda", support, labels, query).argmax() == 0
 
 
+def test_lda_hears_quiet_features_beside_loud_ones():
+    features, labels = blobs([210, 210], 400, gap=0.3)
+    features[:, :100] = 2.5 * np.random.default_rng(1).normal(size=(420, 100))
+    support = np.r_[:10, 210:220]
+    accuracy = {}
+    for name in ("lda", "logistic_regression"):
+        found = logits(name, features[support], labels[support], np.delete(features, support, 0))
+        accuracy[name] = (found.argmax(1) == np.delete(labels, support)).mean()
+    assert accuracy["lda"] > accuracy["logistic_regression"] + 0.04
+
+
 def test_lda_tells_apart_three_classes_on_a_line():
     support = np.array([[0.0], [1], [10], [11], [20], [21]])
     found = logits("lda", support, [0, 0, 1, 1, 2, 2], np.array([[3.0], [8], [13], [18]]))

@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser, required: bool) -> None:
     group.add_argument(
         "--encoder",
         metavar="NAME",
-        help="a pretrained DINOv2, ViT or ResNet, as a Hugging Face name or a folder; it may end in "
-        "@PIXELS, and in :layers to join several layers"
+        help="a pretrained DINOv2, ViT or ResNet, as a Hugging Face name or a folder; it may end "
+        "in @PIXELS, and in :layers to join several layers"
         + ("" if required else " (default: facebook/dinov2-small:layers)"),
     )
 

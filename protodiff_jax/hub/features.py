@@ -1,8 +1,8 @@
 """Features of files, images and splits, cached by content.
 
 Features are stored under a hash of the prepared pixels, so renaming an image, or meeting it in
-another layout, costs no encoding. A hash of a file's bytes, or a split's fingerprint, leads to those
-keys, so a second run decodes nothing either.
+another layout, costs no encoding. A hash of a file's bytes, or a split's fingerprint, leads to
+those keys, so a second run decodes nothing either.
 """
 
 import contextlib

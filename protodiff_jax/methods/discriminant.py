@@ -1,8 +1,9 @@
 """Linear discriminant analysis for a few examples in many dimensions.
 
-A query goes to the class whose mean is nearest in angle, in the metric A⁻¹ of A = within-class
-scatter + ridge · I. Directions in which the examples of one class differ count for less. With one
-example a class there is no scatter; with many, the ridge fades.
+Features are first brought near to equal variance. A query then goes to the class whose mean is
+nearest in angle, in the metric A⁻¹ of A = within-class scatter + ridge · I. Directions in which the
+examples of one class differ count for less. With one example a class there is no scatter; with
+many, the ridge fades.
 """
 
 import jax.numpy as jnp
@@ -14,8 +15,9 @@ from protodiff_jax.methods.base import Fitted
 from protodiff_jax.methods.standardising import class_counts, standardise, standardised
 from protodiff_jax.prototypes import IMPOSSIBLE, class_means
 
-# This and the sharpness in `fit` come from benchmarks/practitioner_defaults.py.
+# These two and the sharpness in `fit` come from benchmarks/practitioner_defaults.py.
 RIDGE = 0.3
+VARIANCE_FLOOR = 0.2
 # Angles beat distances in an embedding, but cannot tell apart three classes on a line. So they are
 # seen from a point above the centre, whose height matters below about this many dimensions.
 FEW_DIMENSIONS = 16
@@ -25,6 +27,8 @@ def fit(key: PRNGKeyArray, task: Task) -> Fitted:
     """Finds the metric, the centre, and each class's direction from the centre."""
     support, fitted = standardise(task)
     labels, mask, counts = task.support_labels, task.support_mask, class_counts(task)
+    spreads = _spreads(support, counts.sum())
+    support, scale = support / spreads, fitted["scale"] * spreads
     means = class_means(support, labels, task.way, mask)
     residuals = jnp.where(mask[:, None], support - means[labels], 0)
     metric = _metric(residuals)
@@ -49,8 +53,8 @@ def fit(key: PRNGKeyArray, task: Task) -> Fitted:
     sharpness = (3.5 + 2 * jnp.log(way)) * (1.6 - 0.6 / shots) * (1 + lift)
     gains = sharpness / jnp.sqrt(_squared_lengths(metric, directions) + height)
     return metric | {
-        "origin": fitted["origin"] + centre * fitted["scale"],
-        "scale": fitted["scale"],
+        "origin": fitted["origin"] + centre * scale,
+        "scale": scale,
         "weights": _apply(metric, directions).T * gains,
         "biases": height * gains,
         "height": height,
@@ -64,6 +68,16 @@ def score(fitted: Fitted, queries: Float[Array, "query dim"]) -> Float[Array, "q
     lengths = jnp.sqrt(_squared_lengths(fitted, queries) + fitted["height"])
     logits = (queries @ fitted["weights"] + fitted["biases"]) / lengths[:, None]
     return jnp.where(fitted["counts"] > 0, logits, IMPOSSIBLE)
+
+
+def _spreads(support: Float[Array, "support dim"], count: Array) -> Float[Array, " dim"]:
+    """Divisors that even out the features' variances, and keep their sum.
+
+    Each variance gains a share of the mean one, which is larger while examples are few.
+    """
+    variances = jnp.square(support).sum(0) / count + 1e-12
+    floored = variances + VARIANCE_FLOOR * (1 + 20 / count) * variances.mean()
+    return jnp.sqrt(floored * (variances / floored).sum() / variances.sum())
 
 
 def _metric(residuals: Float[Array, "row dim"]) -> Fitted:

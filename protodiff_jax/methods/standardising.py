@@ -14,7 +14,7 @@ def class_counts(task: Task) -> Float[Array, " way"]:
 
 
 def standardise(task: Task, centre: bool = True) -> tuple[Float[Array, "support dim"], Fitted]:
-    """The support with mean 0 and mean squared length 1, and what `standardised` needs to repeat it.
+    """The support with mean 0 and mean squared length 1, and what `standardised` needs.
 
     Padding becomes zero. Without `centre` the origin stays where it is.
     """

@@ -15,7 +15,7 @@ def write_csv(
 ) -> None:
     """Streams rows to a UTF-8 file, atomically, or to standard output if `path` is None.
 
-    Text that a spreadsheet would run as a formula gets a leading apostrophe. Numbers are left alone.
+    Text that a spreadsheet would run as a formula gets a leading apostrophe. Numbers do not.
     """
     if path is None:
         _write(sys.stdout, header, rows)
