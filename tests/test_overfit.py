@@ -42,7 +42,7 @@ def tuned(lowering, **options):
 
 
 def test_overfitted_prototypes_beat_vanilla_ones_on_their_own_queries():
-    queries, vanilla, overfitted = tuned("auto", steps=30)
+    queries, vanilla, overfitted = tuned("auto", steps=60, optimizer="adam", learning_rate=0.01)
     assert own_accuracy(queries, vanilla) < 60
     assert own_accuracy(queries, overfitted) > 90
 
