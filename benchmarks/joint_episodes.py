@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from protodiff_jax.episodes import EpisodeSpec, Task, index_classes, make_task
 from protodiff_jax.evaluation.scores import draw_episodes
-from protodiff_jax.methods import joint
+from protodiff_jax.methods import METHODS, joint
 from protodiff_jax.methods.joint_weights import Networks
 from protodiff_jax.methods.pt_map import power_transform
 from protodiff_jax.methods.with_unlabelled import RIVALS
@@ -62,8 +62,8 @@ class Cell:
     ) -> None:
         query = 15 if np.bincount(labels).min() >= 30 else 5
         spec = EpisodeSpec(WAY, shot, query, **POOLS[pool])  # type: ignore[arg-type]
-        self.episodes = jax.device_get(draw_episodes(index_classes(labels), spec, count, seed))
-        self.features, self.labels, self.spec = features, labels, spec
+        self.episodes = jax.device_get(draw_episodes(index_classes(labels), spec, count, 0))
+        self.features, self.labels = features, labels
         self.chunks = functools.cache(self._chunks)
 
     def _chunks(self, power: float) -> list[Chunk]:
@@ -89,6 +89,16 @@ class Cell:
         """A rival's accuracy on each episode."""
         power = getattr(settings, "power", 1.0)
         return self.score(functools.partial(_rival, name, settings), power, part)
+
+    def alone(self, name: str) -> np.ndarray:
+        """A support-only method's accuracy on each episode, in the features' own coordinates."""
+        parts = (self.episodes.support, self.episodes.query, self.episodes.query_labels)
+        scores = []
+        for start in range(0, len(parts[0]), CHUNK):
+            support, query, labels = (part[start : start + CHUNK] for part in parts)
+            chunk = Chunk(self.features[support], None, self.features[query], labels)
+            scores.append(_alone(name, chunk))
+        return np.concatenate(scores)
 
     def joint(self, networks: Networks, settings: tuple[tuple[str, joint.Settings], ...]) -> Any:
         """For each pair of a network's name and its settings, the accuracy on each episode."""
@@ -116,9 +126,17 @@ def _rival(name: str, settings: Any, chunk: Chunk) -> Array:
     fit, score = rival.fit, rival.score
     if name == "pt_map":
         fit, score = (lambda s, _, task: rival.fit_transformed(s, task)), rival.score_transformed
+    return _accuracies(functools.partial(fit, settings), score, chunk)
 
+
+@functools.partial(jax.jit, static_argnums=0)
+def _alone(name: str, chunk: Chunk) -> Array:
+    return _accuracies(METHODS[name].fit, METHODS[name].score, chunk)
+
+
+def _accuracies(fit: Callable, score: Callable, chunk: Chunk) -> Array:
     def one(episode: Chunk) -> Array:
-        fitted = fit(settings, jax.random.key(0), episode.task())
+        fitted = fit(jax.random.key(0), episode.task())
         return accuracy(score(fitted, episode.queries), episode.query_labels)
 
     return jax.lax.map(one, chunk, batch_size=10)

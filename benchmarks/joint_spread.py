@@ -30,10 +30,8 @@ PARTS = {
 }
 SAMPLERS = {
     "Regressor": ("regressor", joint.Settings(samples=0)),
-    "Denoiser, from pure noise": ("denoiser", joint.Settings(samples=0)),
-    "and 2 samples stopped at t = 60": ("denoiser", joint.Settings(2, 1, 60)),
-    "and 8 samples stopped at t = 60": ("denoiser", joint.Settings(8, 1, 60)),
-    "and 8 samples of 3 steps to t = 25": ("denoiser", joint.Settings(8, 3, 25)),
+    "Denoiser, from pure noise alone": ("denoiser", joint.Settings(samples=0)),
+    "Denoiser, with its samples": ("denoiser", joint.Settings()),
 }
 HEADER = ("Accuracy", "Log loss", "ECE", "AUROC, background", "AUROC, spread", "AUROC, cosine")
 

@@ -2,8 +2,8 @@
 
     python -m benchmarks.joint_table --data=data
 
-Each cell's scores are kept under --scores, named after the weights and settings that gave them, so
-a run that was stopped carries on.
+Each cell's scores are kept under --scores, named after the weights or tuned settings behind them,
+so a run that was stopped carries on.
 """
 
 import argparse
@@ -18,10 +18,9 @@ import numpy as np
 from benchmarks import joint_features
 from benchmarks.joint_episodes import CHUNK, POOLS, Cell
 from benchmarks.joint_tune import GRIDS, TUNED, tuned
-from protodiff_jax.evaluation.scores import score_episodes
 from protodiff_jax.evaluation.statistics import mean_and_interval
 from protodiff_jax.files import atomic_path
-from protodiff_jax.methods import METHODS, support_only
+from protodiff_jax.methods import support_only
 from protodiff_jax.methods.joint_weights import SHIPPED, read_weights
 from protodiff_jax.methods.with_unlabelled import NETWORKS, RIVALS
 
@@ -44,7 +43,7 @@ COLUMNS = {
     "protodiff": "ProtoDiff",
 }
 SUPPORT_ONLY = (support_only.BASELINE, "simpleshot", support_only.DEFAULT)
-ORACLE_CHUNKS = slice(200 // CHUNK)
+ORACLE_CHUNKS = slice(100 // CHUNK)
 
 Scores = dict[str, np.ndarray]
 
@@ -56,9 +55,7 @@ def score_rivals(cell: Cell, scope: str) -> Scores:
         GRIDS["soft_kmeans"], key=lambda each: cell.rival("soft_kmeans", each, ORACLE_CHUNKS).mean()
     )
     oracles = [cell.rival("soft_kmeans", best), scores["soft_kmeans"]]
-    alone = [
-        score_episodes(METHODS[n], cell.features, cell.episodes, cell.spec) for n in SUPPORT_ONLY
-    ]
+    alone = [cell.alone(name) for name in SUPPORT_ONLY]
     return scores | {"oracle": max(oracles, key=np.mean), "support_only": max(alone, key=np.mean)}
 
 
@@ -83,8 +80,7 @@ def cell_scores(flags: argparse.Namespace, encoder: str, data: str, shot: int, p
         )
 
     scores: Scores = {}
-    for group in flags.groups:
-        compute, source = GROUPS[group]
+    for group, (compute, source) in GROUPS.items():
         digest = hashlib.sha256(source.read_bytes()).hexdigest()[:8]
         path = (
             flags.scores / f"{group}-{digest}-{encoder}-{data}-{shot}-{pool}-{flags.episodes}.npz"
@@ -99,13 +95,12 @@ def cell_scores(flags: argparse.Namespace, encoder: str, data: str, shot: int, p
 
 def format_row(scores: Scores) -> list[str]:
     """Accuracies with the best in bold, then ProtoDiff's paired gains."""
-    means = {name: round(float(scores[name].mean()), 1) for name in COLUMNS if name in scores}
+    means = {name: round(float(scores[name].mean()), 1) for name in COLUMNS}
     cells = [f"**{mean}**" if mean == max(means.values()) else str(mean) for mean in means.values()]
-    if len(means) == len(COLUMNS):
-        best_rival = max((scores[name] for name in RIVALS), key=np.mean)
-        for other in (scores["soft_kmeans"], best_rival):
-            gain, interval = mean_and_interval(scores["protodiff"] - other)
-            cells.append(f"{gain:+.1f} ± {interval:.1f}".replace("-", "−"))
+    best_rival = max((scores[name] for name in RIVALS), key=np.mean)
+    for other in (scores["soft_kmeans"], best_rival):
+        gain, interval = mean_and_interval(scores["protodiff"] - other)
+        cells.append(f"{gain:+.1f} ± {interval:.1f}".replace("-", "−"))
     return cells
 
 
@@ -113,14 +108,15 @@ def main() -> None:
     parser = joint_features.parser(__doc__)
     parser.add_argument("--episodes", type=int, default=2000)
     parser.add_argument("--scores", type=Path, default=Path("runs/joint_table"))
-    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument("--encoders", nargs="+", choices=ENCODERS, default=list(ENCODERS))
+    parser.add_argument("--sets", nargs="+", choices=DATA, default=list(DATA))
     parser.add_argument("--pools", nargs="+", choices=POOLS, default=list(POOLS))
     parser.add_argument("--shots", nargs="+", type=int, choices=(1, 5), default=[1, 5])
     flags = parser.parse_args()
     header = ["Shots", "Encoder", "Data", *COLUMNS.values(), "Over soft k-means", "Over best rival"]
     for pool in flags.pools:
         print(f"\n### {TITLES[pool]}\n\n| {' | '.join(header)} |\n{'|---' * len(header)}|")
-        for shot, encoder, data in itertools.product(flags.shots, ENCODERS, DATA):
+        for shot, encoder, data in itertools.product(flags.shots, flags.encoders, flags.sets):
             row = format_row(cell_scores(flags, encoder, data, shot, pool))
             print(f"| {' | '.join([str(shot), ENCODERS[encoder], DATA[data], *row])} |", flush=True)
 
