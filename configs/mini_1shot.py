@@ -18,6 +18,7 @@ def cpu(config: ConfigDict) -> None:
     config.pretrain.validate_every = 2000
     config.episodic.update(steps=400, tasks=2, query=8, validate_every=200)
     config.episodic.head_learning_rate = 3e-3
+    config.overfit.update(steps=5, learning_rate=0.01)
     config.evaluation.validation_examples = 200
     base.small_generator(config)
 

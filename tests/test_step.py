@@ -25,10 +25,15 @@ def test_one_step_by_hand():
     assert state.statistics == pytest.approx(1.3)
 
 
-def test_a_protodiff_step_on_four_devices_equals_the_step_on_one():
-    """Batch statistics are pooled over the devices, and each task has its own key."""
-    model = build.model(load_request("mini_1shot:smoke").config, "protodiff")
-    spec, random, key = EpisodeSpec(2, 1, 2), np.random.default_rng(0), jax.random.key(0)
+CONFIG = load_request("mini_1shot:smoke").config
+SPEC = EpisodeSpec(2, 1, 2)
+
+
+@pytest.fixture(scope="module")
+def untrained():
+    """A ProtoDiff model, its first weights and statistics, and a batch of four tasks."""
+    model = build.model(CONFIG, "protodiff")
+    random, key = np.random.default_rng(0), jax.random.key(0)
     images = random.integers(0, 256, (4, 6, 16, 16, 3), np.uint8)
     labels, keys = np.tile([0, 1], (4, 1)), np.arange(8, dtype=np.uint32).reshape(4, 2)
     batch = Episodes(images, labels, np.tile(labels, 2), keys, labels)
@@ -40,8 +45,27 @@ def test_a_protodiff_step_on_four_devices_equals_the_step_on_one():
         memory = jax.random.normal(key, (5, 8))
         return {"encoder": params, **model.head.init(key, task, memory)}, statistics
 
-    params, statistics = jax.device_get(start())
-    loss = episodic_loss(model, spec, {}, augment=True, freeze_statistics=False)
+    return model, *jax.device_get(start()), batch
+
+
+def test_blended_classes_teach_the_encoder_nothing(untrained):
+    """Their shifts depend on the labels: its gradient must be Meta-Baseline's."""
+    model, params, statistics, batch = untrained
+
+    def gradient(model):
+        loss = episodic_loss(model, SPEC, {}, augment=False, freeze_statistics=True)
+        return jax.jit(jax.grad(lambda params: loss(params, statistics, batch)[0]))(params)
+
+    ours, plain = gradient(model), gradient(build.model(CONFIG, "meta_baseline"))
+    for a, b in zip(*(jax.tree.leaves(each["encoder"]) for each in (ours, plain)), strict=True):
+        assert np.abs(b).max() > 0
+        np.testing.assert_allclose(a, b, atol=1e-5)
+
+
+def test_a_protodiff_step_on_four_devices_equals_the_step_on_one(untrained):
+    """Batch statistics are pooled over the devices, and each task has its own key."""
+    model, params, statistics, batch = untrained
+    loss = episodic_loss(model, SPEC, {}, augment=True, freeze_statistics=False)
     optimizer = optax.sgd(0.1)
 
     def two_steps(count):

@@ -112,17 +112,27 @@ def episodic_loss(
         }
         memory = params["generator"].get("memory", ())
         forgotten = (jnp.arange(len(memory))[:, None] == episode.support_classes).any(1)
+        encoder_loss = 0.0
         if len(memory) and model.blend:
+            if params["encoder"]:
+                # A shift depends on the label, so an encoder that saw it would learn to leave the
+                # classifying to the shifts. It learns from the task as it is.
+                encoder_loss, _ = head.learn(
+                    params, "__call__", task, queries, labels, rngs=rngs[0]
+                )
+                support, queries, vanilla = jax.lax.stop_gradient((support, queries, vanilla))
             classes = episode.support_classes[:: spec.shot]
             shifts = blend_shifts(blend_key, memory, classes, model.blend)
             task = task._replace(support=support + shifts[task.support_labels])
             queries += shifts[labels]
         start, mask = head.learn(params, "prototypes", task, train=True, rngs=rngs[0])
         inputs = (noise_key, start, start + target - vanilla, forgotten)
-        generated: Any = head.generator.apply({"params": params["generator"]}, *inputs, rngs=rngs[1])
+        generated: Any = head.generator.apply(
+            {"params": params["generator"]}, *inputs, rngs=rngs[1]
+        )
         prototypes, extra = Prototypes(generated[0], mask), generated[1]
         value, metrics = head.learn(params, "loss", task, prototypes, queries, labels, rngs=rngs[2])
-        return value + extra, metrics | diagnostics | {"generator_loss": extra}
+        return value + extra + encoder_loss, metrics | diagnostics | {"generator_loss": extra}
 
     def loss(params: Tree, statistics: Tree, batch: Episodes) -> tuple[Array, tuple[Tree, Metrics]]:
         tasks, examples = batch.inputs.shape[:2]
