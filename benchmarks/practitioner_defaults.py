@@ -108,7 +108,7 @@ def methods(images: Images) -> None:
     features = several_layers(dino_layers(images))
     shots = {"1-shot": [1] * 5, "5-shot": [5] * 5, "1, 2, 4, 8 and 10 shots": [1, 2, 4, 8, 10]}
     swept = {
-        "lda": [(discriminant, "RIDGE"), (discriminant, "VARIANCE_FLOOR")],
+        "lda": [(discriminant, name) for name in ("RIDGE", "VARIANCE_FLOOR", "DISTANCE_SHARE")],
         "logistic_regression": [(support_only, "INVERSE_PENALTY")],
     }
 
@@ -119,6 +119,7 @@ def methods(images: Images) -> None:
         for method in support_only.METHODS:
             yield row(method.name, method)
             for (module, constant), factor in product(swept.get(method.name, ()), (0.1, 10)):
+                factor = min(factor, 1.4) if constant == "DISTANCE_SHARE" else factor
                 with mock.patch.object(module, constant, factor * getattr(module, constant)):
                     # A copy is compiled anew, and so reads the constant again.
                     yield row(f"{constant} × {factor}", dataclasses.replace(method))

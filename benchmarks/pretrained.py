@@ -1,13 +1,15 @@
 """Each pretrained encoder beside its PyTorch original: are the features the same, and as fast?
 
-    taskset -c 0 python -m benchmarks.pretrained --images=FOLDER
+    python -m benchmarks.pretrained --images=FOLDER
 
-Needs the `bench` extra. Speed is of the networks alone, in process CPU time, from interleaved runs;
-PyTorch gets the best of its batch sizes and memory layouts.
+Needs the `bench` extra. Speed is of the networks alone, in float32 on all the cores that the
+process may use, as the median of interleaved runs. PyTorch gets the best of its batch sizes and
+memory layouts.
 """
 
 import argparse
 import functools
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -53,9 +55,9 @@ def original(name: str) -> tuple[Any, Callable[[Any], Any], Callable[[Image.Imag
 
 
 def seconds(work: Callable[[], object]) -> float:
-    start = time.process_time()
+    start = time.perf_counter()
     work()
-    return time.process_time() - start
+    return time.perf_counter() - start
 
 
 def compare(name: str, images: list[Image.Image], rounds: int) -> str:
@@ -84,7 +86,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", required=True, help="a folder of photographs")
     parser.add_argument("--models", default=",".join(MODELS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     paths = list_images(arguments.images)
     # Cut to several shapes, so that the resizing and cropping are compared too.
@@ -93,6 +95,8 @@ def main() -> None:
         cut = (index * image.width // 19, 0) if index % 2 else (0, index * image.height // 19)
         images[index] = image.crop((*cut, *image.size))
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
     print("| Model | Features | Relative error | JAX, images/s | PyTorch, images/s |")
     print("|---|---|---|---|---|")
     with torch.inference_mode():

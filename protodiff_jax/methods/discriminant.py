@@ -1,9 +1,9 @@
 """Linear discriminant analysis for a few examples in many dimensions.
 
 Features are first brought near to equal variance. A query then goes to the class whose mean is
-nearest in angle, in the metric A⁻¹ of A = within-class scatter + ridge · I. Directions in which the
-examples of one class differ count for less. With one example a class there is no scatter; with
-many, the ridge fades.
+nearest, by a blend of angle and distance, in the metric A⁻¹ of A = within-class scatter +
+ridge · I. Directions in which the examples of one class differ count for less. With one example a
+class there is no scatter; with many, the ridge fades.
 """
 
 import jax.numpy as jnp
@@ -15,9 +15,10 @@ from protodiff_jax.methods.base import Fitted
 from protodiff_jax.methods.standardising import class_counts, standardise, standardised
 from protodiff_jax.prototypes import IMPOSSIBLE, class_means
 
-# These two and the sharpness in `fit` come from benchmarks/practitioner_defaults.py.
+# These three and the sharpness in `fit` come from benchmarks/practitioner_defaults.py.
 RIDGE = 0.3
 VARIANCE_FLOOR = 0.2
+DISTANCE_SHARE = 0.7
 # Angles beat distances in an embedding, but cannot tell apart three classes on a line. So they are
 # seen from a point above the centre, whose height matters below about this many dimensions.
 FEW_DIMENSIONS = 16
@@ -50,20 +51,25 @@ def fit(key: PRNGKeyArray, task: Task) -> Fitted:
     directions = means - centre
     # Calibrated on average over the development tasks: more classes and shots want more.
     shots = counts.sum() / way
-    sharpness = (3.5 + 2 * jnp.log(way)) * (1.6 - 0.6 / shots) * (1 + lift)
-    gains = sharpness / jnp.sqrt(_squared_lengths(metric, directions) + height)
+    sharpness = (3.5 + 2 * jnp.log(way)) * (1.8 - 0.8 / shots) * (1 + lift)
+    lengths = _squared_lengths(metric, directions) + height
+    # Distance is blended in as the means become reliable, less the part that is their own error.
+    share = DISTANCE_SHARE * (1 - 1 / shots)
+    by_angle = sharpness * (1 - share) / jnp.sqrt(lengths)
+    by_distance = sharpness * share / jnp.sqrt((present * lengths).sum() / way)
+    gains = by_angle + by_distance
     return metric | {
         "origin": fitted["origin"] + centre * scale,
         "scale": scale,
         "weights": _apply(metric, directions).T * gains,
-        "biases": height * gains,
+        "biases": height * gains - by_distance * (lengths - errors) / 2,
         "height": height,
         "counts": counts,
     }
 
 
 def score(fitted: Fitted, queries: Float[Array, "query dim"]) -> Float[Array, "query way"]:
-    """A multiple of the cosine between each query and each class."""
+    """Linear in the query, and divided by its length so that an outlier is not made certain."""
     queries = standardised(fitted, queries)
     lengths = jnp.sqrt(_squared_lengths(fitted, queries) + fitted["height"])
     logits = (queries @ fitted["weights"] + fitted["biases"]) / lengths[:, None]
