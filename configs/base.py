@@ -104,10 +104,11 @@ def get_config() -> ConfigDict:
         "rescale": True,
     }
     config.overfit = {  # see overfit.overfit_prototypes
-        "steps": 10,
         "optimizer": "relative",
-        "learning_rate": 0.005,  # when the encoder's weights descend
-        "frozen_learning_rate": 0.1,  # when the prototypes themselves do
+        "steps": 10,  # these two are for when the encoder's weights descend
+        "learning_rate": 0.005,
+        "frozen_steps": 10,  # and these for when the prototypes themselves do
+        "frozen_learning_rate": 0.1,
         "reencode_queries": False,
     }
     config.generator = {  # see generators.base.Generator and generators.diffusion.Diffusion
@@ -152,7 +153,7 @@ def paper_stage_two(config: ConfigDict) -> None:
     config.episodic.update(weight_decay=5e-4, schedule="constant", warmup=0.0, clip=0.0)
     config.episodic.update(average=0.0, whiten=False, keep_start=False)
     config.learner.rescale = False
-    config.overfit.update(steps=10)
+    config.overfit.update(steps=10, learning_rate=0.005)
     config.generator.update(layers=12, width=512, heads=16, mlp_width=512, beta=10.0)
     config.generator.update(gates=False, decode=True, context=False, signal_scale=0.0)
     config.generator.update(memory=False, dropout=0.1)
@@ -182,7 +183,7 @@ def smoke(config: ConfigDict) -> None:
     config.pretrain.update(steps=min(config.pretrain.steps, 8), batch=16, crop_size=0)
     config.episodic.update(steps=4, tasks=2, way=0, query=2, labelled_share=1.0)
     config.pretrain.validate_every, config.episodic.validate_every = 4, 2
-    config.overfit.steps = 2
+    config.overfit.update(steps=2, frozen_steps=2)
     config.generator.update(layers=1, width=16, heads=2, mlp_width=16)
     config.evaluation.update(episodes=50, validation_episodes=10)
 

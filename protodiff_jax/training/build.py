@@ -113,9 +113,8 @@ def model(config: ConfigDict, method: str) -> Model:
         options["condition"] = choose(CONDITIONS, options["condition"], "generator condition")()
         generator = _construct(kind, options)
     overfit = config.overfit.to_dict()
-    frozen_rate = overfit.pop("frozen_learning_rate")
-    if is_frozen(config):
-        overfit["learning_rate"] = frozen_rate
+    frozen = {key: overfit.pop(f"frozen_{key}") for key in ("steps", "learning_rate")}
+    overfit |= frozen if is_frozen(config) else {}
     trained = NO_ENCODER if is_frozen(config) else encoder(config)
     blend = 0.0 if is_pretrained(config) else config.generator.blend
     return Model(trained, Head(learner, generator), named(TRANSFORMS), overfit, blend)
