@@ -21,10 +21,10 @@ from protodiff_jax.prototypes import class_means
 class Settings(NamedTuple):
     """`alpha` = 1 is Shannon's entropy, and plain TIM; more tolerates more uneven classes."""
 
-    centring: float = 1.0
-    temperature: float = 15.0
-    alpha: float = 5.0
-    rate: float = 0.01
+    centring: float = 0.6
+    temperature: float = 6.0
+    alpha: float = 1.0
+    rate: float = 0.008
     steps: int = 40
     conditional_weight: float = 1.0
 

@@ -20,7 +20,7 @@ class Settings(NamedTuple):
 
     centring: float = 1.0
     sharpness: float = 1.0
-    shift: float = 1.0
+    shift: float = 0.0
 
 
 def fit(settings: Settings, key: PRNGKeyArray, task: Task) -> Fitted:

@@ -19,9 +19,9 @@ MOST_SUPPORT, MOST_UNLABELLED = 8192, 2048
 class Settings(NamedTuple):
     """λ and σ, as multiples of the examples' mean squared distance to the nearest class mean."""
 
-    centring: float = 1.0
-    threshold: float = 1.3
-    sigma: float = 0.05
+    centring: float = 0.6
+    threshold: float = 2.0
+    sigma: float = 0.08
 
 
 def fit(settings: Settings, key: PRNGKeyArray, task: Task) -> Fitted:

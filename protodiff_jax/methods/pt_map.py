@@ -20,10 +20,10 @@ class Settings(NamedTuple):
 
     centring: float = 1.0
     power: float = 0.5
-    sharpness: float = 10.0
-    rate: float = 0.2
-    steps: int = 20
-    balancing_steps: int = 5
+    sharpness: float = 2.0
+    rate: float = 0.05
+    steps: int = 15
+    balancing_steps: int = 3
 
 
 def power_transform(features: Array, power: float | Array) -> Array:

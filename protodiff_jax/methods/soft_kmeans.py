@@ -19,9 +19,9 @@ class Settings(NamedTuple):
     """`weight` is what an unlabelled example counts for, where a labelled one counts 1."""
 
     centring: float = 1.0
-    temperature: float = 15.0
-    steps: int = 5
-    weight: float = 1.0
+    temperature: float = 7.0
+    steps: int = 3
+    weight: float = 0.3
 
 
 def fit(settings: Settings, key: PRNGKeyArray, task: Task) -> Fitted:
