@@ -31,7 +31,7 @@ def cpu(config: ConfigDict) -> None:
     """Images of 32 pixels, and a few small episodes."""
     config.data.update(store_size=32, image_size=32)
     config.episodic.update(steps=1000, tasks=2, query=5, validate_every=250)
-    config.overfit.update(steps=3, learning_rate=0.05)
+    config.overfit.update(steps=3, learning_rate=0.015)
     config.evaluation.validation_examples = 100
     base.small_generator(config)
 

@@ -1,7 +1,7 @@
 """MLTI with ProtoDiff on DermNet-S, which has 30 training classes, 5-way 1-shot.
 
 The paper's figures: ProtoNet 44.21, MLTI 49.38, MLTI with ProtoDiff 51.53.
-`:cpu` takes about five minutes (a projection from `mini_s_1shot:cpu`).
+`:cpu` takes about six minutes (a projection).
 """
 
 from ml_collections import ConfigDict

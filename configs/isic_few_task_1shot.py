@@ -1,7 +1,7 @@
 """MLTI with ProtoDiff on ISIC, which has 4 training classes, 2-way 1-shot.
 
 The paper's figures: ProtoNet 58.56, MLTI 62.82, MLTI with ProtoDiff 66.13.
-`:cpu` takes about five minutes (a projection from `mini_s_1shot:cpu`).
+`:cpu` takes about six minutes (a projection).
 """
 
 from ml_collections import ConfigDict

@@ -1,7 +1,7 @@
 """MLTI with ProtoDiff on the gene expression of Tabula Muris, 5-way 1-shot.
 
 The paper's figures: ProtoNet 80.03, MLTI 81.89, MLTI with ProtoDiff 84.03.
-`:cpu` takes about five minutes (a projection from `mini_s_1shot:cpu`).
+`:cpu` takes about six minutes (a projection).
 """
 
 from ml_collections import ConfigDict
