@@ -15,10 +15,10 @@ def against_protonet() -> ConfigDict:
     config.encoder.update(name="conv4", flatten=True, final_relu=False, frozen=False)
     config.pretrain.update(optimizer="sgd", learning_rate=0.1, weight_decay=5e-4, batch=64)
     config.pretrain.update(schedule="cosine", warmup=0.05, clip=0.0, average=0.0)
-    config.episodic.update(optimizer="adam", learning_rate=1e-3, head_learning_rate=1e-2)
+    config.episodic.update(optimizer="adam", learning_rate=5e-4, head_learning_rate=1e-2)
     config.episodic.update(weight_decay=0.0, schedule="cosine", warmup=0.05, clip=5.0, average=0.0)
     config.episodic.update(tasks=1, way=0, shot=0, query=0, labelled_share=1.0)
-    config.episodic.update(augment=True, freeze_statistics=False, whiten=False)
+    config.episodic.update(augment=False, freeze_statistics=False, whiten=False, keep_start=True)
     return config
 
 
@@ -28,7 +28,8 @@ def from_scratch(config: ConfigDict, steps: int, halvings: range) -> None:
     config.pretrain.steps = 0
     config.episodic.update(steps=steps, optimizer="rmsprop", schedule="milestones", warmup=0.0)
     config.episodic.update(milestones=tuple(step / steps for step in halvings), decay=0.5)
-    config.episodic.update(learning_rate=1e-3, head_learning_rate=1e-3, clip=0.0, augment=False)
+    config.episodic.update(learning_rate=1e-3, head_learning_rate=1e-3, clip=0.0)
+    config.episodic.update(tasks=1, whiten=False)
 
 
 def omniglot() -> ConfigDict:
@@ -38,6 +39,7 @@ def omniglot() -> ConfigDict:
     config.data.update(rotations=True, min_crop=0.7, flip=False)
     config.pretrain.update(steps=30_000, cosine_scale=16.0, validate_every=30_000)
     config.episodic.update(steps=5000, validate_every=500)
+    config.learner.update(sigma=0.5, concentration=0.1)
     return config
 
 
@@ -52,6 +54,7 @@ def omniglot_cpu(config: ConfigDict) -> None:
     config.data.image_size = 32
     config.encoder.update(widths=(32, 64, 128, 256), flatten=False)
     config.pretrain.update(steps=7000, validate_every=7000)
+    config.episodic.update(steps=300, validate_every=150)
 
 
 def get_config(variants: str = "") -> ConfigDict:

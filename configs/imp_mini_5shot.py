@@ -5,7 +5,7 @@ The paper's figures: prototypes 66.1, with a learnt σ 67.2, IMP 68.1.
 
 from ml_collections import ConfigDict
 
-from protodiff_jax.configs import base, imp_alphabets
+from protodiff_jax.configs import base, imp_alphabets, mini_1shot
 
 
 def mini_imagenet() -> ConfigDict:
@@ -14,7 +14,8 @@ def mini_imagenet() -> ConfigDict:
     config.data.update(min_crop=0.25)
     config.pretrain.update(steps=60_000, cosine_scale=12.0, validate_every=5000)
     config.episodic.update(steps=20_000, validate_every=1000)
-    config.learner.update(concentration=1e-5)
+    config.episodic.update(learning_rate=1e-4, freeze_statistics=True, whiten=True)
+    config.learner.update(sigma=0.08, concentration=1e-5)
     return config
 
 
@@ -25,18 +26,14 @@ def paper(config: ConfigDict) -> None:
 
 
 def cpu(config: ConfigDict) -> None:
-    """A Conv-4 whose width is in its last blocks, at 32 pixels."""
-    config.data.update(store_size=56, image_size=32, min_crop=0.4)
-    config.encoder.update(widths=(32, 64, 128, 256), flatten=False)
-    config.pretrain.update(steps=5000, validate_every=5000)
-    config.episodic.update(steps=400, validate_every=100)
-    config.evaluation.validation_examples = 200
-
-
-VARIANTS = {"paper": paper, "cpu": cpu}
+    """The stage 1 of `mini_1shot:cpu`, which `--reuse` can take from that run."""
+    mini_1shot.cpu(config)
+    config.encoder.flatten = False
+    config.episodic.update(steps=100, tasks=1, query=8, validate_every=100, head_learning_rate=1e-2)
+    config.evaluation.validation_examples = 100
 
 
 def get_config(variants: str = "") -> ConfigDict:
     config = mini_imagenet()
     config.episode.shot = 5
-    return base.with_variants(config, variants, VARIANTS)
+    return base.with_variants(config, variants, {"paper": paper, "cpu": cpu})

@@ -12,7 +12,7 @@ def cpu(config: ConfigDict) -> None:
     """The alphabets' small encoder, with shorter stages."""
     imp_alphabets.omniglot_cpu(config)
     config.pretrain.update(steps=6000, validate_every=6000)
-    config.episodic.update(steps=1000, validate_every=250)
+    config.episodic.update(steps=300, validate_every=150)
 
 
 def get_config(variants: str = "") -> ConfigDict:
