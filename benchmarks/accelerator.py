@@ -136,9 +136,8 @@ def main() -> int:
     parser.add_argument("--dtype", choices=build.DTYPES, default="bfloat16")
     parser.add_argument("--remat", action="store_true")
     arguments, toy = parser.parse_args(), jax.default_backend() == "cpu"
-    print(
-        f"{jax.device_count()} × {jax.devices()[0].device_kind}, jax {jax.__version__}, {arguments.dtype}"
-    )
+    hardware = f"{jax.device_count()} × {jax.devices()[0].device_kind}"
+    print(f"{hardware}, jax {jax.__version__}, {arguments.dtype}")
     changes = {"encoder.dtype": arguments.dtype, "encoder.remat": arguments.remat}
     if toy:
         print("No accelerator was found, so this is a toy size and the times mean nothing.")

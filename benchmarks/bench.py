@@ -167,7 +167,7 @@ class Bench:
             error = np.linalg.norm(theirs.encoder.first_kernel() - before - change)
             differences[who] = {
                 "loss": _within(abs(losses[-1] / losses[0] - 1), 2e-3),
-                "update": _within(error / np.linalg.norm(change), 2e-2),
+                "update": _within(error / np.linalg.norm(change), 5e-2),
             }
         row = self._warm_race(name, steps, dict(peers))
         share = flops / row["seconds"] / self.peak

@@ -6,7 +6,6 @@ With no accelerator, the accelerator's program (native convolutions, the inner l
 is compiled for the CPU, whose scheduler and scratch space differ somewhat.
 """
 
-import itertools
 from typing import Any
 from unittest import mock
 
@@ -50,7 +49,7 @@ def step_gigabytes(config: ConfigDict) -> float:
 def main() -> None:
     with quick_compilation():
         print(f"mini_5shot:paper in float32, compiled for {jax.devices()[0].device_kind}")
-        for reencode, remat in itertools.product([False, True], repeat=2):
+        for remat, reencode in ((True, False), (True, True), (False, False)):
             changes = {"overfit.reencode_queries": reencode, "encoder.remat": remat}
             size = step_gigabytes(configured("mini_5shot:paper", changes))
             print(f"reencode_queries={reencode!s:5} remat={remat!s:5} {size:5.1f} GB", flush=True)

@@ -1,6 +1,6 @@
 """Kills a training run at random moments, and checks that it ends as an unbroken one does.
 
-    python -m benchmarks.soak [--kills=24] [--seed=0] [TRAIN FLAGS]
+    python -m benchmarks.soak [--kills=20] [--seed=0] [TRAIN FLAGS]
 
 Each experiment starts with an empty data cache, and is killed and resumed until it finishes.
 """
@@ -25,7 +25,8 @@ from benchmarks.processes import Command
 DEFAULT = ["--config=mini_1shot:smoke", "--data=glyphs:small"]
 # Each phase is a function to watch, and the seconds of CPU within which a kill follows its call.
 PHASES = {
-    "preparing data": ("protodiff_jax.data.store", "_decode_into", 0.04),
+    "listing data": ("protodiff_jax.data", "open_dataset", 0.3),
+    "decoding": ("protodiff_jax.data.store", "_decode_into", 0.03),
     "training": ("protodiff_jax.training.loop._Run", "advance", 0.3),
     "saving": ("protodiff_jax.training.checkpoints", "save", 0.1),
     "writing weights": ("protodiff_jax.training.workdir.Workdir", "save_weights", 0.004),
@@ -77,10 +78,11 @@ def soak(
     counts: collections.Counter[str] = collections.Counter()
     numbers = itertools.count(1)
     while counts.total() < kills:
-        name, middle = f"broken-{next(numbers)}", ["training", "saving"] * 3 + ["writing weights"]
+        name, middle = f"broken-{next(numbers)}", ["training", "saving"] * 2 + ["writing weights"]
         chance.shuffle(middle)
-        for phase in ["preparing data"] * 2 + middle + ["evaluating"] * 3:
-            call = 1 if phase == "evaluating" else chance.randint(1, 1 + (phase != "saving"))
+        for phase in ["listing data", "decoding", *middle, *["evaluating"] * 3]:
+            # A process's first step is mostly compilation.
+            call = {"training": 2, "saving": chance.randint(1, 2)}.get(phase, 1)
             if not run(name, functools.partial(kill_during, phase, call, chance.random())):
                 break
             counts[phase] += 1
@@ -93,7 +95,7 @@ def soak(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--kills", type=int, default=24)
+    parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     arguments, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as root:

@@ -54,7 +54,7 @@ def get_config() -> ConfigDict:
         "final_relu": True,
         "frozen": False,  # stage 2 runs on stage 1's features; a pretrained model is always frozen
         "dtype": "float32",  # of the computation: float32 or bfloat16. Weights stay float32.
-        "remat": False,  # recompute each block for its gradient: less memory, a third more work
+        "remat": False,  # recompute activations for the gradient: less memory, a third more work
     }
     config.episode = {  # see episodes.EpisodeSpec
         "way": 5,

@@ -5,10 +5,16 @@ import shutil
 import signal
 
 import faults
+import jax
+import numpy as np
 import pytest
 from faults import at_step, run, send, unbroken
 
 from benchmarks.soak import kill_during, outcome
+from protodiff_jax.errors import UserError
+from protodiff_jax.training import TrainState
+from protodiff_jax.training.loop import Stage, run_stage
+from protodiff_jax.training.stopping import stop_requests
 
 
 def scalars(workdir):
@@ -31,7 +37,7 @@ def scalars(workdir):
 def test_sigkill_in_every_phase(tmp_path):
     workdir, cache = tmp_path / "run", tmp_path / "cache"
     shutil.copytree(unbroken().parent / "cache" / "glyphs", cache / "glyphs")
-    for phase, call in [("preparing data", 1), ("saving", 2), ("training", 6), ("evaluating", 1)]:
+    for phase, call in [("decoding", 1), ("saving", 2), ("training", 6), ("evaluating", 1)]:
         run(workdir, functools.partial(kill_during, phase, call, 0.2), cache=cache, status=-9)
         assert not (workdir / "results.json").exists()
     assert "Resuming" in run(workdir, cache=cache)
@@ -85,9 +91,25 @@ def test_two_runs_share_a_new_cache_but_not_a_workdir(tmp_path):
 
 
 def test_a_signal_during_the_last_save_is_not_swallowed():
-    from protodiff_jax.training.stopping import stop_requests
-
     with pytest.raises(KeyboardInterrupt) as caught, stop_requests() as requests:
         assert requests.poll() == (0, False)
         signal.raise_signal(signal.SIGTERM)
     assert caught.value.args == (signal.SIGTERM,)
+
+
+def test_running_out_of_memory_names_the_cure(tmp_path):
+    def step(state, batch):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    state = TrainState(np.int32(0), {}, {}, {}, ())
+    stage = Stage("pretrain", 1, 1, state, step, int, lambda _: 0.0, jax.devices()[:1])
+    with pytest.raises(UserError, match="encoder.remat=true"):
+        run_stage(stage, tmp_path / "checkpoints", tmp_path / "events")
+
+
+def test_a_profile_is_written(tmp_path):
+    step = jax.jit(lambda state, _: (state._replace(step=state.step + 1), {"loss": 0.0}))
+    state = TrainState(np.int32(0), {}, {}, {}, ())
+    stage = Stage("pretrain", 7, 7, state, step, int, lambda _: 0.0, jax.devices()[:1])
+    run_stage(stage, tmp_path / "checkpoints", tmp_path / "events", tmp_path / "trace")
+    assert list(tmp_path.glob("trace/**/*.xplane.pb"))

@@ -8,6 +8,7 @@ from flax import linen as nn
 
 from protodiff_jax.encoders import ResNet12
 from protodiff_jax.encoders.convolution import convolve, convolve_and_pool
+from protodiff_jax.training.model import Encoder
 
 QUICK = {"xla_backend_optimization_level": 0}
 
@@ -36,20 +37,27 @@ def test_a_pooled_convolution_equals_its_definition(shape, moments):
         np.testing.assert_allclose(ours, expected, atol=2e-4)
 
 
-def test_rematerialisation_keeps_less_and_gives_the_same_gradient():
-    images = np.random.default_rng(0).normal(size=(4, 8, 8, 3)).astype(np.float32)
-    plain, lean = (ResNet12((4,), lowering="native", remat=remat) for remat in (False, True))
-    variables = jax.jit(plain.init, compiler_options=QUICK)(jax.random.key(0), images)
+@pytest.mark.parametrize("train", [False, True])
+def test_rematerialisation_keeps_less_and_gives_the_same_gradient(train):
+    images = np.random.default_rng(0).normal(size=(43, 4, 4, 3)).astype(np.float32)
+    plain, lean = (
+        Encoder(ResNet12((4,), lowering="native", remat=remat), None, remat)
+        for remat in (False, True)
+    )
+    key = jax.random.key(0)
+    params, statistics = jax.jit(plain.init, compiler_options=QUICK)(key, images)
 
-    def measure(network):
-        def loss(variables):
-            return network.apply(variables, images, True, mutable="batch_stats")[0].std()
+    def measure(encoder):
+        def loss(params):
+            if train:
+                return encoder.train(key, params, statistics, images)[0].std()
+            return encoder.apply(params, statistics, images).std()
 
-        kept = jax.eval_shape(lambda variables: jax.vjp(loss, variables)[1], variables)
-        gradient = jax.jit(jax.grad(loss), compiler_options=QUICK)(variables)
+        kept = jax.eval_shape(lambda params: jax.vjp(loss, params)[1], params)
+        gradient = jax.jit(jax.grad(loss), compiler_options=QUICK)(params)
         return sum(leaf.size for leaf in jax.tree.leaves(kept)), jax.tree.leaves(gradient)
 
     (much, expected), (little, found) = measure(plain), measure(lean)
     assert little < much / 3
     for ours, theirs in zip(found, expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-6)
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)

@@ -31,7 +31,8 @@ class Conv4(nn.Module):
                 "Raise config.data.image_size."
             )
         maps = [images.astype(self.dtype)]
-        kind = nn.remat(self.block, static_argnums=2) if self.remat else self.block
+        # Batch statistics tie the examples together, so in training it is blocks that are redone.
+        kind = nn.remat(self.block, static_argnums=2) if self.remat and train else self.block
         for number, width in enumerate(self.widths, 1):
             relu = self.final_relu or number < len(self.widths)
             block = kind(width, relu, self.axis_name, self.lowering, name=f"block_{number}")

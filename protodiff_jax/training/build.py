@@ -81,7 +81,8 @@ def encoder(config: ConfigDict, size: int = 0) -> Encoder:
         del options["widths"]
     view = View(size or config.data.image_size, config.data.min_crop, config.data.flip)
     name = config.encoder.name
-    return Encoder(_construct(ENCODERS[name], options), view if name in IMAGE_ENCODERS else None)
+    network = _construct(ENCODERS[name], options)
+    return Encoder(network, view if name in IMAGE_ENCODERS else None, config.encoder.remat)
 
 
 def model(config: ConfigDict, method: str) -> Model:

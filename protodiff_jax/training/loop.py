@@ -126,10 +126,18 @@ class _Run:
         return jax.tree.map(np.array, weights)
 
     def advance(self, batch: Tree) -> None:
-        self.state, metrics = self.stage.step(self.state, batch)
-        self.pending.append(metrics)
-        # Waiting for the step before keeps the device busy, and a stop request prompt.
-        jax.block_until_ready(self.pending[-2:-1])
+        try:
+            self.state, metrics = self.stage.step(self.state, batch)
+            self.pending.append(metrics)
+            # Waiting for the step before keeps the device busy, and a stop request prompt.
+            jax.block_until_ready(self.pending[-2:-1])
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise UserError(
+                f"A step of {self.stage.name} does not fit in the device's memory. Run the same "
+                "command with --config.encoder.remat=true, or on more devices."
+            ) from error
 
     def _require_finite(self, values: Tree, step: int) -> None:
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(jax.device_get(values))):

@@ -23,14 +23,19 @@ from protodiff_jax.whitening import Whitening, whiten
 
 # {"params": {"encoder", "learner", "generator"}, "statistics", "whitening"}; any may be absent.
 Weights = dict[str, Any]
+_REMAT_GROUP = 40
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """A network, and the view of the images that it takes; no view where it takes vectors."""
+    """A network, and the view of the images that it takes; no view where it takes vectors.
+
+    With `remat`, `apply` takes a few examples at a time, and recomputes them for the gradient.
+    """
 
     network: nn.Module
     view: View | None
+    remat: bool = False
 
     @property
     def slots(self) -> int:
@@ -51,7 +56,16 @@ class Encoder:
     def apply(self, params: Tree, statistics: Tree, inputs: Array) -> Array:
         """Features under fixed statistics: each depends on its own input alone."""
         variables = {"params": params, "batch_stats": statistics}
-        return nn.apply(lambda network: network(inputs, False), self.network)(variables)
+
+        def features(inputs: Array) -> Array:
+            return nn.apply(lambda network: network(inputs, False), self.network)(variables)
+
+        if not self.remat or len(inputs) <= _REMAT_GROUP:
+            return features(inputs)
+        groups = -(-len(inputs) // _REMAT_GROUP)
+        rows = jnp.arange(groups * -(-len(inputs) // groups)).reshape(groups, -1) % len(inputs)
+        grouped = jax.lax.map(jax.checkpoint(features), jnp.asarray(inputs)[rows])
+        return merge_tasks(grouped)[: len(inputs)]
 
     def train(
         self, key: PRNGKeyArray, params: Tree, statistics: Tree, inputs: Array
@@ -121,7 +135,9 @@ class Head:
 
     def method(self, name: str, weights: Weights, baseline: str | None = None) -> Method:
         """These weights as a method on the encoder's features."""
-        params = {part: tree for part, tree in weights.get("params", {}).items() if part != "encoder"}
+        params = {
+            part: tree for part, tree in weights.get("params", {}).items() if part != "encoder"
+        }
         bound = jax.tree.map(jnp.asarray, (params, weights.get("whitening", {})))
         fit, score = Partial(self.fit, *bound), Partial(self.score, *bound)
         return Method(name, fit, score, self.learner.unlabelled, baseline)

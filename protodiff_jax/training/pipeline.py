@@ -1,6 +1,7 @@
 """Takes an experiment's stages in turn: each is already here, or is copied, or is trained."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,7 @@ from ml_collections import ConfigDict
 from protodiff_jax import data
 from protodiff_jax.configuration import Flat, flatten
 from protodiff_jax.files import as_path
+from protodiff_jax.learners import LEARNERS
 from protodiff_jax.training import build, stages
 from protodiff_jax.training.examples import Pool, with_rotations
 from protodiff_jax.training.features import pool_features
@@ -109,14 +111,15 @@ class Pipeline:
             and recipe(donor.config(), stage) == recipe(config, stage)
             and (stage == STAGE_ONE or self._starts_alike(donor))
         ]
-        for source in sources:
-            if source.weights_path(stage).is_file():
-                weights, record = source.load_weights(stage)
+        twin = LEARNERS[stage].trained_as if stage in LEARNERS else ""
+        for name, source in itertools.product(filter(None, (stage, twin)), sources):
+            if source.weights_path(name).is_file():
+                weights, record = source.load_weights(name)
                 if record["steps"] == steps:
-                    if source is self.folder:
+                    if source is self.folder and name == stage:
                         logger.info("Resuming after %s, which ended at step %d", stage, steps[-1])
                         return weights
-                    logger.info("Taking %s from %s", stage, source.path)
+                    logger.info("Taking %s from %s", name, source.path)
                     break
         else:
             weights, record = train()

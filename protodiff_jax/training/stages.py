@@ -170,7 +170,7 @@ def stage_two(
 
     freeze = settings.freeze_statistics and bool(origin)
     loss = episodic_loss(model, spec, whitening, augment=settings.augment, freeze_statistics=freeze)
-    unlabelled = head.learner.unlabelled != "ignored" and head.learner.trains_on_unlabelled
+    unlabelled = head.learner.unlabelled != "ignored" and not head.learner.trained_as
     loader = Loader(train.values, tasks)
     rows = episode_batches(batch_key, train.split, spec, tasks, unlabelled)
 
