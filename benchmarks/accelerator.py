@@ -51,7 +51,12 @@ def checks() -> Iterator[tuple[str, float, float]]:
         def encode(params: Any, inputs: Any) -> Any:
             return network.apply(variables | {"params": params}, inputs)
 
-        task = images[:, :3], labels[:, :3], queries[:, 3:], labels[:, 3:]
+        task: tuple[Any, Any, Any, Any] = (
+            images[:, :3],
+            labels[:, :3],
+            queries[:, 3:],
+            labels[:, 3:],
+        )
         return overfit_prototypes(
             encode, variables["params"], *task, way=3, steps=2, vectorize=vectorize
         )

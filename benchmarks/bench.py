@@ -190,7 +190,7 @@ def _inputs(steps: Steps) -> tuple[Any, Any]:
     return jax.tree.map(np.array, steps.state.params), batch
 
 
-def _diffusion_draws(config: ConfigDict, keys: np.ndarray, dim: int) -> Any:
+def _diffusion_draws(config: ConfigDict, keys: Any, dim: int) -> Any:
     """ᾱ_t, t and the noise, as `episodic_loss` and `Diffusion.fit` draw them from a task's key."""
     way, last = config.episode.way, config.generator.timesteps
 

@@ -84,7 +84,7 @@ def _draw_tasks(
 
 def episode_batches(
     key: PRNGKeyArray, split: Split, spec: EpisodeSpec, tasks: int, unlabelled: bool = True
-) -> Callable[[int], tuple[Episodes, np.ndarray]]:
+) -> Callable[[int], tuple[Episodes, Any]]:
     """From a step to its episodes, and the data of a key for transforming them.
 
     Leaving out the `unlabelled` examples changes nothing else.

@@ -33,7 +33,7 @@ def pool_features(config: ConfigDict, weights: Weights, pool: Pool) -> np.ndarra
     with contextlib.suppress(OSError, ValueError, EOFError):  # Missing or damaged: made again.
         stored = np.load(path)
     # Hosts encode together, so if one lacks the file they all do.
-    if hosts.gather(np.int32([stored is not None])).all() and stored is not None:
+    if hosts.gather(np.array([stored is not None], np.int32)).all() and stored is not None:
         return stored
     features = encode(pool.values)
     with atomic_path(path) as scratch:

@@ -86,7 +86,7 @@ def stage_one(config: ConfigDict, train: Pool, validation: Validation, batch: in
     settings, (encoder_key, head_key, batch_key) = config.pretrain, _keys(config, 1)
     encoder = build.encoder(config, settings.crop_size)
     head = ClassifierHead(len(train.split.classes), encoder.slots, settings.cosine_scale)
-    example = np.asarray(train.values[:1])
+    example: Any = np.asarray(train.values[:1])
 
     def start(encoder_key: PRNGKeyArray, head_key: PRNGKeyArray) -> tuple[Tree, Tree]:
         params, statistics = encoder.init(encoder_key, example)
@@ -147,7 +147,7 @@ def stage_two(
     encoder, head = model.encoder, model.head
     whitening = stage_two_whitening(config, origin)
     labels: Array = jax.numpy.arange(spec.way)
-    examples = np.asarray(train.values[: spec.way])
+    examples: Any = np.asarray(train.values[: spec.way])
 
     means = origin.get("class_means", {}) if config.generator.memory else {}
     memory = means.get("whitened" if whitening else "plain")

@@ -22,7 +22,10 @@ class Requests:
 
         Unless it may `wait`, a pod acts on the last call's answers, and so keeps its devices busy.
         """
-        earlier, self._sent = self._sent, hosts.start_gather(np.int32([self.signal, save]))
+        earlier, self._sent = (
+            self._sent,
+            hosts.start_gather(np.array([self.signal, save], np.int32)),
+        )
         number, wanted = (self._sent if wait or hosts.count() == 1 else earlier)().max(0)
         return int(number), bool(wanted)
 
