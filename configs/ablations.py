@@ -56,7 +56,9 @@ def with_both_samplers(title: str, rows: Sequence[Row], reference: str, **option
     def entry(variants: str) -> Ablation:
         ablation = on_mini(title, rows, reference, **options)(variants)
         sampler = {f"sampler.{key}": value for key, value in ablation.config.sampler.items()}
-        samplers = {"paper's sampler": DDIM} | ({} if sampler == DDIM else {"default sampler": {}})
+        samplers = {"paper's sampler": DDIM}
+        if sampler != DDIM:
+            samplers["default sampler"] = {}
         both = [
             dataclasses.replace(row, changes={**row.changes, **changes}, series=series)
             for series, changes in samplers.items()
@@ -97,9 +99,7 @@ _GENERATORS = {
     "diffusion": "protodiff",
 }
 _CONDITIONS = {"none": "none", "class embedding": "embedding", "vanilla prototype": "vanilla"}
-_THRESHOLDS = {"derived": -1.0} | {
-    f"{each}": float(each) for each in (1, 3, 10, 30, 100, 300, 1000)
-}
+_THRESHOLDS = {"derived": -1.0} | {f"{each}": float(each) for each in (1, 2, 4, 8, 16, 32)}
 
 PROTODIFF_TABLE = {
     "generator": with_both_samplers(

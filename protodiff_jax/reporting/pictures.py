@@ -86,6 +86,7 @@ def paths_picture(
     chart.axhline(accuracies[0], color=GREY, linestyle="--", label="vanilla")
     chart.axhline(accuracies[1], color=GREY, linestyle=":", label="overfitted")
     chart.set(title="Accuracy on this task (%)", xlabel="Diffusion time t")
+    chart.set_ylim(top=min(chart.get_ylim()[1], 101))
     chart.invert_xaxis()
     chart.legend(edgecolor="none")
     markers = {"query": ".", "support": "s", "noise": "x", "diffused": "*"}
