@@ -4,7 +4,7 @@
 
 Needs the `bench` extra. Speed is of the networks alone, in float32 on all the cores that the
 process may use, as the median of interleaved runs. PyTorch gets the best of its batch sizes and
-memory layouts.
+memory layouts. On a busy machine, pin it to one core: it then counts CPU time.
 """
 
 import argparse
@@ -55,9 +55,10 @@ def original(name: str) -> tuple[Any, Callable[[Any], Any], Callable[[Image.Imag
 
 
 def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
+    clock = time.process_time if len(os.sched_getaffinity(0)) == 1 else time.perf_counter
+    start = clock()
     work()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def compare(name: str, images: list[Image.Image], rounds: int) -> str:
