@@ -72,7 +72,7 @@ def found(task, threshold, sigma_labelled=0.1, sigma_unlabelled=0.1):
 
 @pytest.fixture(scope="module")
 def gradients():
-    """From a task and queries to the loss, the metrics, and the weights' and features' gradients."""
+    """From a task and queries to the loss, the metrics, and the gradients of σ and features."""
     learner = imp()
     support, _, queries = points(0)
     params = jax.jit(learner.init)(jax.random.key(0), padded(support, LABELS), queries, LABELS)

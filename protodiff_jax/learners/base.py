@@ -21,12 +21,13 @@ class Learner(nn.Module):
       fixed_slots: whether a slot keeps its meaning while the encoder is overfitted, which a
         generator needs.
       unlabelled: whether it reads the task's unlabelled examples.
-      trains_on_unlabelled: if it does, whether it does so in training too.
+      trained_as: the name of a learner that it differs from only at test time. That one reads no
+        unlabelled examples, and its finished weights serve for both.
     """
 
     fixed_slots: ClassVar[bool] = True
     unlabelled: ClassVar[Literal["ignored", "optional"]] = "ignored"
-    trains_on_unlabelled: ClassVar[bool] = True
+    trained_as: ClassVar[str] = ""
 
     def prototypes(self, task: Task, train: bool = False) -> Prototypes:
         """By default, the class means."""

@@ -16,7 +16,7 @@ class DPMeans(Learner):
 
     fixed_slots: ClassVar[bool] = False
     unlabelled: ClassVar[Literal["ignored", "optional"]] = "optional"
-    trains_on_unlabelled: ClassVar[bool] = False
+    trained_as: ClassVar[str] = "protonet"
     concentration: float
     threshold: float
 
