@@ -24,7 +24,7 @@ _KNOWN_LABEL_LOGIT = 12.0
 
 
 class Settings(NamedTuple):
-    """Each sample takes `steps` DDIM steps from pure noise to time `stop`, and is denoised there."""
+    """Each sample takes `steps` DDIM steps from pure noise to time `stop`, then is denoised."""
 
     samples: int = 4
     steps: int = 1
