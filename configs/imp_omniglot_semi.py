@@ -19,4 +19,7 @@ def get_config(variants: str = "") -> ConfigDict:
     config = imp_alphabets.omniglot()
     config.episode.update(query=5, unlabelled=5, distractors=5)
     config.episodic.update(way=20, query=3, labelled_share=0.4)
+    # σ_u's gradient only ever pushes it away from σ_l, until no unlabelled cluster holds anything.
+    config.episodic.head_learning_rate = 1e-4
+    config.learner.sigma = 1.0
     return base.with_variants(config, variants, {"paper": imp_alphabets.omniglot_paper, "cpu": cpu})
