@@ -67,7 +67,7 @@ class Cell:
         self.chunks = functools.cache(self._chunks)
 
     def _chunks(self, power: float) -> list[Chunk]:
-        features = np.asarray(power_transform(self.features, power), np.float64)
+        features = np.asarray(power_transform(jnp.asarray(self.features), power), np.float64)
         products = features @ features.T
         products[np.diag_indices(len(products))] *= 1 + 1e-9
         parts = (self.episodes.support, self.episodes.unlabelled, self.episodes.query)
@@ -113,8 +113,8 @@ def _joint(settings: tuple, networks: Networks, chunk: Chunk) -> list[Array]:
         key, task, scores = jax.random.key(0), episode.task(), []
         for name, each in settings:
             fitted = joint.fit(networks[name], each, key, task)
-            logits = joint.score(networks[name], fitted, episode.queries)
-            scores.append(accuracy(logits, episode.query_labels))
+            logits = joint.score(networks[name], fitted, jnp.asarray(episode.queries))
+            scores.append(accuracy(logits, jnp.asarray(episode.query_labels)))
         return scores
 
     return jax.lax.map(one, chunk)
@@ -137,6 +137,6 @@ def _alone(name: str, chunk: Chunk) -> Array:
 def _accuracies(fit: Callable, score: Callable, chunk: Chunk) -> Array:
     def one(episode: Chunk) -> Array:
         fitted = fit(jax.random.key(0), episode.task())
-        return accuracy(score(fitted, episode.queries), episode.query_labels)
+        return accuracy(score(fitted, episode.queries), jnp.asarray(episode.query_labels))
 
     return jax.lax.map(one, chunk, batch_size=10)

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -21,7 +22,7 @@ ENCODERS = {
     "dinov2": "facebook/dinov2-small@98",
 }
 # Parts of the features of "stages", each of which can stand for an encoder of its own.
-STAGES = {
+STAGES: dict[str, Any] = {
     "second": np.s_[:, :128],
     "third": np.s_[:, 128:384],
     "last": np.s_[:, 384:],

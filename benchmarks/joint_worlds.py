@@ -68,7 +68,7 @@ def generated_features(random: np.random.Generator, labels: np.ndarray) -> np.nd
 
     within = _energy(_normal(random, count, dim) * spectrum)
     if random.random() < 0.75:  # Each class varies along a few directions of its own.
-        rank = random.integers(1, 9)
+        rank = int(random.integers(1, 9))
         factors = _normal(random, count, rank) * np.arange(1, rank + 1) ** -0.5
         if random.random() < 0.5:
             factors = np.sin(factors @ _normal(random, rank, 8) + random.uniform(0, 6.3, 8))
@@ -84,7 +84,7 @@ def generated_features(random: np.random.Generator, labels: np.ndarray) -> np.nd
             within + random.uniform(0.2, 0.9) * directions(classes * modes)[labels * modes + mode]
         )
     if random.random() < 0.3:  # Backgrounds that all classes share.
-        kinds = random.integers(2, 12)
+        kinds = int(random.integers(2, 12))
         within = (
             within
             + random.uniform(0.1, 0.6) * directions(kinds)[random.integers(kinds, size=count)]
@@ -93,7 +93,7 @@ def generated_features(random: np.random.Generator, labels: np.ndarray) -> np.nd
     within = _energy(within * random.lognormal(0, random.uniform(0, 0.3), (count, 1)))
 
     means = directions(classes) * random.lognormal(0, random.uniform(0, 0.3), (classes, 1))
-    families = random.integers(2, max(3, classes))
+    families = int(random.integers(2, max(3, classes)))
     means = (
         means
         + _sometimes(random, 0.5, 1.5)

@@ -13,7 +13,9 @@ from itertools import product
 from pathlib import Path
 from unittest import mock
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from PIL import Image, ImageOps
 from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
@@ -42,7 +44,7 @@ Images = dict[str, list[Image.Image]]
 
 
 def accuracy(
-    method: Method, features: np.ndarray, shots: list[int], labels: np.ndarray = LABELS
+    method: Method, features: Array, shots: list[int], labels: np.ndarray = LABELS
 ) -> np.ndarray:
     """The mean accuracy on each set. `features` holds one set after another."""
     queries = min(int(np.bincount(labels).min()) - max(shots), 10)
@@ -51,15 +53,15 @@ def accuracy(
     return np.array([tasks.accuracies(each, episodes).mean() for each in logits])
 
 
-def by_set(features: np.ndarray, labels: np.ndarray = LABELS) -> np.ndarray:
+def by_set(features: Array, labels: np.ndarray = LABELS) -> np.ndarray:
     return np.asarray(features).reshape(-1, len(labels), features.shape[1])
 
 
-def dino_layers(images: Images) -> tuple[np.ndarray, ...]:
+def dino_layers(images: Images) -> tuple[Array, ...]:
     return tasks.every_layer(DINO, [image for each in images.values() for image in each])
 
 
-def feature_row(name: str, features: np.ndarray, labels: np.ndarray) -> tuple[object, ...]:
+def feature_row(name: str, features: Array, labels: np.ndarray) -> tuple[object, ...]:
     five, one = (accuracy(LDA, features, [shot] * 5, labels) for shot in (5, 1))
     return name, *five, five.mean(), one.mean()
 
@@ -68,10 +70,10 @@ def readouts(images: Images) -> None:
     """Which of DINOv2's tokens to keep."""
     layers = dino_layers(images)
 
-    def join(class_layers: tuple[int, ...], patch_layers: tuple[int, ...]) -> np.ndarray:
+    def join(class_layers: tuple[int, ...], patch_layers: tuple[int, ...]) -> Array:
         parts = [layers[number - 1][:, 0] for number in class_layers]
         parts += [layers[number - 1][:, 1] for number in patch_layers]
-        return np.concatenate([unit(part) for part in parts], axis=1)
+        return jnp.concatenate([unit(part) for part in parts], axis=1)
 
     choices = [((12,), ()), ((), (12,)), ((12,), (12,)), ((12,), (6, 9, 12)), ((3, 6, 9, 12),) * 2]
     print_table(
@@ -85,7 +87,7 @@ def encoders(images: Images) -> None:
     kept = np.arange(len(LABELS)).reshape(CLASSES, EXAMPLES)[:FEW_CLASSES, :FEW_EXAMPLES].ravel()
     few = [each[index] for each in images.values() for index in kept]
 
-    def candidates() -> Iterator[tuple[str, np.ndarray]]:
+    def candidates() -> Iterator[tuple[str, Array]]:
         for name in (DINO, *RIVALS):
             layers = tasks.every_layer(name, few)
             yield name, pooled(layers)

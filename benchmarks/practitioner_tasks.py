@@ -62,10 +62,12 @@ def development_images(mini_imagenet: Path, omniglot: Path) -> dict[str, list[Im
 
 def _cut(photograph: Image.Image, random: np.random.Generator, side: int = 28) -> Image.Image:
     left, top = (int(random.integers(extent - side + 1)) for extent in photograph.size)
-    return photograph.crop((left, top, left + side, top + side)).rotate(90 * random.integers(4))
+    return photograph.crop((left, top, left + side, top + side)).rotate(
+        90 * int(random.integers(4))
+    )
 
 
-def every_layer(name: str, images: list[Image.Image]) -> tuple[np.ndarray, ...]:
+def every_layer(name: str, images: list[Image.Image]) -> tuple[jax.Array, ...]:
     """All that a read-out chooses from. It is cached, so one encoding serves them all."""
     model, size, _ = pretrained.parse_name(name)
     network = pretrained.load_network(model, size)
@@ -76,8 +78,8 @@ def every_layer(name: str, images: list[Image.Image]) -> tuple[np.ndarray, ...]:
     encode, key = pretrained.encoder(network, join), f"every layer of {name}"
     rows = embed_files(Embedder(name, key, network.inputs.prepare, encode), images)
     if widths := getattr(network.module, "widths", None):
-        return tuple(np.split(rows, np.cumsum(widths)[:-1], axis=1))
-    return tuple(np.split(rows.reshape(len(rows), 2, -1), network.module.depth, axis=2))
+        return tuple(jnp.split(rows, np.cumsum(widths)[:-1], axis=1))
+    return tuple(jnp.split(rows.reshape(len(rows), 2, -1), network.module.depth, axis=2))
 
 
 def draw_episodes(

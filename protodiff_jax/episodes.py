@@ -176,7 +176,7 @@ def _deal_queries(
 ) -> tuple[Array, Array]:
     if not spec.imbalance:
         return candidates.ravel(), jnp.repeat(jnp.arange(spec.way), spec.query)
-    # Each class is a Poisson process whose rate is its share, so the first arrivals are multinomial.
+    # Each class is a Poisson process at the rate of its share: the first arrivals are multinomial.
     share_key, arrival_key = jax.random.split(key)
     log_shares = jax.random.loggamma(share_key, spec.imbalance, (spec.way, 1))
     waits = jax.random.exponential(arrival_key, candidates.shape).cumsum(axis=1)

@@ -88,7 +88,7 @@ def held_out(method: Method, examples: Examples) -> Iterator[tuple[np.ndarray, n
     folds = calibration.assign_folds(examples.support, examples.labels)
     task = _padded(method, examples._replace(unlabelled=examples.unlabelled[:0]))
     for fold in range(folds.max() + 1):
-        kept = _pad(folds != fold, len(task.support))
+        kept = jax.device_put(_pad(folds != fold, len(task.support)))
         fitted, rows = _fit(method, task._replace(support_mask=kept)), np.flatnonzero(folds == fold)
         for part, logits in _logits(method, fitted, examples.support[rows]):
             yield rows[part], logits

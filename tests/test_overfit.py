@@ -36,7 +36,14 @@ def tuned(lowering, **options):
     features = jax.jit(jax.vmap(functools.partial(encode, variables["params"])))
     queries = QUERIES if options.get("reencode_queries") else features(QUERIES)
     overfitted = overfit_prototypes(
-        encode, variables["params"], SUPPORT, SUPPORT_LABELS, queries, QUERY_LABELS, way=WAY, **options
+        encode,
+        variables["params"],
+        SUPPORT,
+        SUPPORT_LABELS,
+        queries,
+        QUERY_LABELS,
+        way=WAY,
+        **options,
     )
     return features(QUERIES), features(SUPPORT), overfitted
 

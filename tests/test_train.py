@@ -206,7 +206,9 @@ def test_the_bare_command_looks_in_the_default_place(cli, tmp_path, monkeypatch)
 
 def test_only_a_full_size_run_on_a_cpu_gets_a_forecast(monkeypatch):
     warnings = []
-    monkeypatch.setattr(forecast.logger, "warning", lambda text, *more: warnings.append(text % more))
+    monkeypatch.setattr(
+        forecast.logger, "warning", lambda text, *more: warnings.append(text % more)
+    )
     monkeypatch.setattr(forecast.os, "cpu_count", lambda: 2)
     forecast.warn_if_slow(load_request("mini_1shot:cpu").config)
     assert not warnings

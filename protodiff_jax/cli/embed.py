@@ -37,7 +37,8 @@ def run(arguments: argparse.Namespace) -> None:
     from protodiff_jax.data import open_dataset
     from protodiff_jax.hub.features import embed_split, stream_files
 
-    features, labels, paths, split_names = [], [], [], []
+    paths: list[str] = []
+    features, labels, split_names = [], [], []
     with atomic_path(arguments.out) as scratch:
         if loose := _loose_images(Path(arguments.data).expanduser()):
             embedder = encoder_flags.load_embedder(arguments)

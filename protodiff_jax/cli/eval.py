@@ -47,7 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--episodes", type=_number(int, 2, MOST_EPISODES), help="[2000]")
     add("--setting", choices=SETTINGS, help="what a method may see beyond the support [inductive]")
     add("--pool", type=_number(int, 1), help=f"semi-supervised: unlabelled a class [{_POOL}]")
-    add("--distractors", type=_number(int, 0), help="semi-supervised: other classes in the pool [0]")
+    add(
+        "--distractors", type=_number(int, 0), help="semi-supervised: other classes in the pool [0]"
+    )
     add("--imbalance", type=_number(float, 0.001), metavar="ALPHA", help="Dirichlet query shares")
     add("--method", metavar="NAME,...", help="[every method that applies]")
     add("--seed", type=_number(int, 0, 2**31 - 1), help="[0]")

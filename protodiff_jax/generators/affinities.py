@@ -132,9 +132,9 @@ def _distances(products: Array, stored_lengths: Array, lengths: Array, pairs: Ar
 def _neighbourhoods(distances: Float[Array, "view stored row"]) -> tuple[Array, Array]:
     """For each graph and row: the distance of the first non-neighbour, and the weights' total."""
     most = min(max(NEIGHBOURS) + 1, distances.shape[1])
-    nearest = -jax.lax.top_k(-distances.swapaxes(1, 2), most)[0]
+    ranked = -jax.lax.top_k(-distances.swapaxes(1, 2), most)[0]
     nearest = [
-        nearest[which, :, : count + 1] for which, count in zip((0, 0, 1), NEIGHBOURS, strict=True)
+        ranked[which, :, : count + 1] for which, count in zip((0, 0, 1), NEIGHBOURS, strict=True)
     ]
     reach = [jnp.where(near < _FAR, near, 0).max(-1) for near in nearest]
     slack = [

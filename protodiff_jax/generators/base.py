@@ -84,8 +84,12 @@ class Generator(nn.Module):
             tokens.append(jnp.einsum("ab,bsd->asd", others, own))
             tokens.append(4 * jnp.einsum("sab,bsd->asd", others * cosines, own))
         if self.has_variable("params", "memory"):
-            memory = jax.lax.stop_gradient(self.get_variable("params", "memory"))
+            memory: Array = jax.lax.stop_gradient(self.get_variable("params", "memory"))
             recalled = recall(vanilla, memory.reshape(-1, *vanilla.shape[1:]), forgotten)
             tokens.extend(recalled * jnp.sqrt(jnp.square(own).sum(-1, keepdims=True) + 1e-12))
         condition = rearrange(tokens, "token way slot dim -> (way slot) token dim")
-        return vanilla if self.residual else jnp.zeros_like(vanilla), size, self.condition(condition)
+        return (
+            vanilla if self.residual else jnp.zeros_like(vanilla),
+            size,
+            self.condition(condition),
+        )

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -13,7 +14,8 @@ from protodiff_jax.files import atomic_path, check_format
 
 FORMAT = 1
 SHIPPED = Path(__file__).with_name("joint.safetensors")
-Networks = Mapping[str, Mapping[str, np.ndarray]]
+# The arrays are JAX's in training, and NumPy's once read.
+Networks = Mapping[str, dict[str, Any]]
 
 
 def write_weights(path: Path, networks: Networks) -> None:

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def cpu_hours(config: ConfigDict, cores: int) -> float:
-    """A rough estimate, from the encoder's arithmetic and the number of images that it trains on."""
+    """A rough estimate, from the encoder's arithmetic and the number of training images."""
     encoder, spec = build.encoder(config), build.train_spec(config)
     if encoder.view is None:
         return 0.0
@@ -38,7 +38,10 @@ def cpu_hours(config: ConfigDict, cores: int) -> float:
 def warn_if_slow(config: ConfigDict) -> None:
     """Logs the estimate if it is long."""
     cores = os.cpu_count() or 1
-    if jax.default_backend() == "cpu" and (hours := cpu_hours(config, cores)) > _HOURS_WORTH_A_WARNING:
+    if (
+        jax.default_backend() == "cpu"
+        and (hours := cpu_hours(config, cores)) > _HOURS_WORTH_A_WARNING
+    ):
         logger.warning(
             "No accelerator was found. On these %d cores this experiment will take roughly %s. "
             "For one sized to a CPU, add :cpu to the config's name.",

@@ -86,11 +86,11 @@ class Illustration:
             overfit_prototypes(
                 self._encode if tuned else None,
                 tuned,
-                (self.support_examples if tuned else self.support)[None],
+                jnp.asarray(self.support_examples if tuned else self.support)[None],
                 self.episode.support_labels[None],
-                (self.query_examples if tuned and options["reencode_queries"] else self.queries)[
-                    None
-                ],
+                jnp.asarray(
+                    self.query_examples if tuned and options["reencode_queries"] else self.queries
+                )[None],
                 self.episode.query_labels[None],
                 way=self.way,
                 summarise=self._vectors,
@@ -122,7 +122,9 @@ class Illustration:
         """The accuracy on the task's queries under each set of prototypes."""
 
         def score(vectors: Vectors) -> Array:
-            return accuracy(self._logits(self.queries, vectors), self.episode.query_labels)
+            return accuracy(
+                self._logits(jnp.asarray(self.queries), vectors), self.episode.query_labels
+            )
 
         return np.asarray(jax.jit(jax.vmap(score))(sets))
 

@@ -139,8 +139,9 @@ def episodic_loss(
         keys = jax.vmap(lambda key: jax.random.split(key, 3))(jax.random.wrap_key_data(batch.keys))
         crop_keys = jax.vmap(lambda key: jax.random.split(key, examples))(keys[:, 0]).ravel()
         inputs = encoder.inputs(merge_tasks(batch.inputs), crop_keys if augment else None)
+        measured: Tree = {}
         if freeze_statistics:
-            features, measured = encoder.apply(params["encoder"], statistics, inputs), {}
+            features = encoder.apply(params["encoder"], statistics, inputs)
         else:
             features, measured = encoder.train(keys[0, 1], params["encoder"], statistics, inputs)
         inputs = inputs.reshape(tasks, examples, *inputs.shape[1:])

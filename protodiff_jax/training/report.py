@@ -95,7 +95,11 @@ def _results(folder: Workdir) -> Section:
         None
         if row["encoder_saw_classes"]
         else published_result(
-            *(row[key] for key in ("dataset", "method", "way", "shot", "unlabelled")),
+            row["dataset"],
+            row["method"],
+            row["way"],
+            row["shot"],
+            row["unlabelled"],
             episode.grouped,
         )
         for row in rows
@@ -165,7 +169,8 @@ def _ablations(workdir: Path) -> dict[str, Record]:
 
 
 def _sweep(workdir: Path, found: dict[str, Record], pictures: TaskPictures | None) -> list[Section]:
-    sections, references = [], {}
+    sections = []
+    references: dict[str, Subject] = {}
     for name, result in found.items():
         first = result["rows"][0]
         subjects: dict[str, Subject] = {}

@@ -80,7 +80,7 @@ class TaskPictures:
                 sets[label] = shown.generated()
                 found = shown.grad_cam(np.stack([*sets.values()]), queries)
                 maps |= dict(zip(sets, found.swapaxes(0, 1), strict=True))
-                images = self._images(shown.episode.query[queries])
+                images = self._images(np.asarray(shown.episode.query)[queries])
         if not maps:
             return []
         caption = _CAM.format("the vanilla, the overfitted and each generated prototype")
@@ -89,8 +89,8 @@ class TaskPictures:
     def _paths(self, shown: Illustration) -> list[Picture]:
         episode, (times, path) = shown.episode, shown.path()
         sets = np.concatenate([[shown.vanilla, shown.overfitted], path])
-        support = Points(shown.support, episode.support_labels)
-        queries = Points(shown.queries, episode.query_labels)
+        support = Points(shown.support, np.asarray(episode.support_labels))
+        queries = Points(shown.queries, np.asarray(episode.query_labels))
         figure = pictures.paths_picture(
             support, queries, sets[0], sets[1], path, times, shown.accuracies(sets)
         )
@@ -104,7 +104,7 @@ class TaskPictures:
             chosen, steps = _one_of_each(shown), sorted({*range(0, len(times), 2), len(times) - 1})
             titles = ["vanilla", "overfitted", *(f"t = {times[step]}" for step in steps)]
             maps = shown.grad_cam(np.concatenate([sets[:2], path[steps]]), chosen).swapaxes(0, 1)
-            images = self._images(episode.query[chosen])
+            images = self._images(np.asarray(episode.query)[chosen])
             figure = pictures.cam_picture(images, dict(zip(titles, maps, strict=True)))
             drawn.append(Picture("grad-cam-steps", figure, _CAM.format("that sample's steps")))
         return drawn

@@ -17,7 +17,7 @@ from protodiff_jax.training.trained import TrainedModel, load_examples
 def compare_trained(
     model: TrainedModel, methods: Sequence[Method], protocol: Protocol, from_imagenet: bool
 ) -> Comparison:
-    """Encodes the split once for each encoder. A method not the model's own gets its default one."""
+    """Encodes the split once for each encoder. Others' methods get the model's default one."""
     check_episodes(protocol.split, protocol.spec)
     examples = load_examples(model.config, protocol.split)
     encoded: dict[str, np.ndarray] = {}

@@ -39,7 +39,7 @@ def read_columns(path: Path, needed: tuple[str, ...]) -> tuple[np.ndarray, dict[
         if "format" in arrays:
             check_format(arrays["format"].item(), FORMAT, path)
         features = vector_array(arrays["features"], path, "features")
-        columns = {
+        columns: dict[str, list[str]] = {
             key: text_column(arrays[key], len(features), path, key)
             for key in ("labels", "paths", "splits")
             if key in arrays
