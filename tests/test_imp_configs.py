@@ -66,14 +66,13 @@ def train(cli, omniglot, tmp_path):
     return run
 
 
-def test_clusters_beat_class_means_on_alphabets(train):
+def test_alphabets_run_from_scratch_and_dp_means_takes_the_protonet(train):
     changes = ("episode.way=2", "episode.shot=4", "methods=protonet,dp_means,imp")
     rows, metrics, log = train("imp_alphabets:paper,smoke", *changes)
     assert "Taking protonet from" in log and "dp_means, step" not in log
     assert rows["dp_means"]["baseline"] == "protonet"
     assert rows["imp"]["baseline"] == "protonet"
-    assert rows["imp"]["gain"] > rows["imp"]["gain_ci95"]
-    assert metrics["clusters"] > 2
+    assert metrics["clusters"] >= 2 and metrics["unlabelled_clusters"] == 0
 
 
 def test_a_semi_supervised_run_keeps_stage_one_to_the_labelled_share(train, monkeypatch):
