@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=1.0,
         metavar="FACTOR",
-        help="above 1 for fewer and larger clusters, below 1 for more; try 1.2 or 0.8 first",
+        help="above 1 for fewer and larger clusters, below 1 for more; try 1.1 or 0.9 first",
     )
 
 

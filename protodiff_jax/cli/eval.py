@@ -123,7 +123,11 @@ def _select(trained: Mapping[str, "Method"], setting: str, names: str | None) ->
         return setting != "inductive" or method.unlabelled != "required"
 
     if names is None:
-        free = filter(sees_more if trained else applies, METHODS.values())
+        free = [
+            method
+            for method in METHODS.values()
+            if sees_more(method) or (method.unlabelled == "ignored" and not trained)
+        ]
         return [*trained.values(), *free]
     chosen = []
     for name in dict.fromkeys(name.strip() for name in names.split(",")):
