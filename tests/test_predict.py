@@ -49,7 +49,8 @@ def test_two_folders_give_labels(predict, tmp_path):
     text = (tmp_path / "labels.csv").read_text(encoding="utf-8")
     assert (status, "Skipped" in log) == (0, False)
     assert printed == "Leave-one-out accuracy: 100.0% on 12 support images.\n"
-    assert text.startswith("path,label,confidence,alternative\nnew/0-8.png,007,0.9")
+    assert text.startswith("path,label,confidence,alternative\nnew/0-8.png,007,")
+    assert all(0.9 < float(row["confidence"]) <= 1 for row in table(text).values())
     labels = [row["label"] for row in table(text).values()]
     assert labels == ["007"] * 2 + ["<b>café au lait"] * 2 + ["'=1+1"] * 2
     assert predict()[1] == text
