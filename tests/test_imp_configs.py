@@ -11,7 +11,7 @@ from protodiff_jax.data.dataset import Split
 from protodiff_jax.training import stages
 from protodiff_jax.training.checks import check_config
 from protodiff_jax.training.examples import Pool
-from protodiff_jax.training.experiment import recipe
+from protodiff_jax.training.pipeline import recipe
 from protodiff_jax.training.workdir import Workdir
 
 

@@ -10,7 +10,7 @@ from protodiff_jax.configuration import SHIPPED, flatten, load_request
 from protodiff_jax.data.catalogue import SOURCES
 from protodiff_jax.published import RESULTS
 from protodiff_jax.training.checks import check_config
-from protodiff_jax.training.experiment import recipe
+from protodiff_jax.training.pipeline import recipe
 
 CROSS_DOMAIN = ["crop_disease", "eurosat", "isic", "chestx"]
 FAMILIES = [

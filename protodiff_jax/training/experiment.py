@@ -24,12 +24,10 @@ from protodiff_jax.training.checks import check_config
 from protodiff_jax.training.compilation import quick_compilation
 from protodiff_jax.training.examples import first_examples
 from protodiff_jax.training.forecast import warn_if_slow
-from protodiff_jax.training.pipeline import Pipeline, recipe
+from protodiff_jax.training.pipeline import Pipeline
 from protodiff_jax.training.testing import compare_trained
 from protodiff_jax.training.trained import load_examples, load_model
 from protodiff_jax.training.workdir import FORMAT, Record, Workdir
-
-__all__ = ["checked_splits", "recipe", "run_experiment"]
 
 logger = logging.getLogger(__name__)
 

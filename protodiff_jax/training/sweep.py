@@ -26,7 +26,8 @@ from protodiff_jax.files import read_json, write_json
 from protodiff_jax.training import build
 from protodiff_jax.training.checks import check_config
 from protodiff_jax.training.examples import first_examples
-from protodiff_jax.training.experiment import checked_splits, recipe, run_experiment
+from protodiff_jax.training.experiment import checked_splits, run_experiment
+from protodiff_jax.training.pipeline import recipe
 from protodiff_jax.training.trained import STAGE_ONE_ROWS, TEST_TIME_KEYS, load_model
 from protodiff_jax.training.workdir import Record, Workdir
 
