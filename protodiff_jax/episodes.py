@@ -4,12 +4,14 @@ Axes are named `task way shot query dim`; `support` and `unlabelled` count a tas
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+Sizes = TypeVar("Sizes", np.ndarray, Array)
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,17 @@ def _members(owners: np.ndarray) -> np.ndarray:
     return table
 
 
+def labelled_counts(share: float, sizes: Sizes) -> Sizes:
+    """How many examples of classes of these sizes are in the labelled share.
+
+    It is in float32 so that NumPy and traced code round alike.
+
+    >>> labelled_counts(0.5, np.array([4, 5, 7])).tolist()
+    [2.0, 2.0, 4.0]
+    """
+    return (sizes.astype(np.float32) * np.float32(share)).round()
+
+
 def sample_episode(key: PRNGKeyArray, index: ClassIndex, spec: EpisodeSpec) -> Episode:
     """Draws one episode, in which no example occurs twice.
 
@@ -158,7 +171,7 @@ def _draw_classes(key: PRNGKeyArray, index: ClassIndex, spec: EpisodeSpec) -> tu
     wanted = spec.shot + spec.query * (spec.way if spec.imbalance else 1)
     if spec.labelled_share < 1:
         sizes = (rows >= 0).sum(axis=1, keepdims=True)
-        is_labelled = jnp.arange(width) < jnp.round(spec.labelled_share * sizes)
+        is_labelled = jnp.arange(width) < labelled_counts(spec.labelled_share, sizes)
         labelled = _pick(labelled_key, jnp.where(is_labelled, rows, -1), min(wanted, width))
         unlabelled = _pick(unlabelled_key, jnp.where(is_labelled, -1, rows), spec.unlabelled)
     else:

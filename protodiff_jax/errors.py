@@ -1,4 +1,4 @@
-"""The error for a user's mistake."""
+"""The error for a user's mistake, and wording that messages share."""
 
 import difflib
 from collections.abc import Iterable, Mapping
@@ -9,6 +9,16 @@ Entry = TypeVar("Entry")
 
 class UserError(ValueError):
     """Bad input. The message names the cause and the cure; the command line exits with status 2."""
+
+
+def counted(number: int, noun: str, spec: str = "") -> str:
+    """A number, in the format `spec`, with its noun.
+
+    >>> counted(1, "class"), counted(2, "class"), counted(1200, "image", ",")
+    ('1 class', '2 classes', '1,200 images')
+    """
+    ending = "" if number == 1 else "es" if noun.endswith("s") else "s"
+    return f"{number:{spec}} {noun}{ending}"
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

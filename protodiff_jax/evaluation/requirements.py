@@ -3,8 +3,8 @@
 import numpy as np
 
 from protodiff_jax.data.dataset import Split
-from protodiff_jax.episodes import EpisodeSpec
-from protodiff_jax.errors import UserError
+from protodiff_jax.episodes import EpisodeSpec, labelled_counts
+from protodiff_jax.errors import UserError, counted
 
 
 def check_episodes(split: Split, spec: EpisodeSpec) -> None:
@@ -12,25 +12,26 @@ def check_episodes(split: Split, spec: EpisodeSpec) -> None:
     if spec.grouped:
         _check_groups(split, spec)
     elif len(split.classes) < spec.way + spec.distractors:
-        distractors = f" with {spec.distractors} distractor classes" if spec.distractors else ""
+        others = f" with {counted(spec.distractors, 'distractor class')}" * bool(spec.distractors)
         raise UserError(
-            f"The {split.name} split has {len(split.classes)} classes, too few for {spec.way}-way "
-            f"episodes{distractors}. Add classes, or lower the way."
+            f"The {split.name} split has {counted(len(split.classes), 'class')}, too few for "
+            f"{spec.way}-way episodes{others}. Add classes, or lower the way."
         )
     counts = np.bincount(split.labels, minlength=len(split.classes))
     labelled = 1 + -(-spec.query // spec.shot) if spec.grouped else spec.shot + spec.query
     short = counts < labelled + spec.unlabelled
     need = f"{labelled + spec.unlabelled} (shot + query{' + unlabelled' * bool(spec.unlabelled)})"
     if spec.labelled_share < 1:
-        share = np.round(np.float32(spec.labelled_share) * counts.astype(np.float32))
+        share = labelled_counts(spec.labelled_share, counts)
         short |= (share < labelled) | (counts - share < spec.unlabelled)
         need += f", {labelled} of them in its labelled share of {spec.labelled_share}"
     if short.any():
         first = int(short.argmax())
+        more = f" Classes that fall short: {short.sum()}." if short.sum() > 1 else ""
         raise UserError(
-            f"Class {split.classes[first]!r} in the {split.name} split has {counts[first]} "
-            f"examples, and an episode needs {need}. Add examples, or ask for fewer shots or "
-            "queries." + (f" {short.sum() - 1} more classes fall short." * int(short.sum() > 1))
+            f"Class {split.classes[first]!r} in the {split.name} split has "
+            f"{counted(counts[first], 'example')}, and an episode needs {need}. Add examples, or "
+            f"ask for fewer shots or queries.{more}"
         )
 
 
@@ -43,11 +44,11 @@ def _check_groups(split: Split, spec: EpisodeSpec) -> None:
     _, first_class, sizes = np.unique(split.groups, return_index=True, return_counts=True)
     if len(sizes) < spec.way:
         raise UserError(
-            f"The {split.name} split has {len(sizes)} groups, too few for {spec.way}-way episodes. "
-            "Use a split with more, or lower the way."
+            f"The {split.name} split has {counted(len(sizes), 'group')}, too few for "
+            f"{spec.way}-way episodes. Use a split with more, or lower the way."
         )
     if sizes.min() < spec.shot:
         raise UserError(
-            f"The group of class {split.classes[first_class[sizes.argmin()]]!r} has {sizes.min()} "
-            f"classes, and {spec.shot} shots need as many. Lower the shot."
+            f"The group of class {split.classes[first_class[sizes.argmin()]]!r} has "
+            f"{counted(sizes.min(), 'class')}, and {spec.shot} shots need as many. Lower the shot."
         )

@@ -10,6 +10,7 @@ import numpy as np
 
 from protodiff_jax import sharding
 from protodiff_jax.data.dataset import Split
+from protodiff_jax.episodes import labelled_counts
 from protodiff_jax.training.model import Encoder, Weights
 
 _encode = jax.jit(Encoder.encode, static_argnums=0)
@@ -34,7 +35,7 @@ class Pool:
         if share >= 1:
             return self
         split = self.split
-        counts = np.round(np.float32(share) * np.bincount(split.labels).astype(np.float32))
+        counts = labelled_counts(share, np.bincount(split.labels))
         rows = np.flatnonzero(_ranks(split) < counts[split.labels])
         return Pool(_subset(split, rows, f"share{share}"), self.values[rows])
 
@@ -63,6 +64,7 @@ def _subset(split: Split, rows: np.ndarray, tag: str) -> Split:
         fingerprint=f"{split.fingerprint}-{tag}",
         read=read and (lambda row: read(int(rows[row]))),
         vectors=None if split.vectors is None else split.vectors[rows],
+        digests=None if split.digests is None else split.digests[rows],
     )
 
 
