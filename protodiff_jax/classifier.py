@@ -1,8 +1,6 @@
 """Few-shot learning as a scikit-learn classifier."""
 
 import json
-import os
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from protodiff_jax import labelling
 from protodiff_jax.errors import UserError
-from protodiff_jax.files import atomic_path, check_format
+from protodiff_jax.files import absolute, as_path, atomic_path, check_format
 from protodiff_jax.hub.inputs import embed_inputs, list_inputs
 from protodiff_jax.hub.pretrained import absolute_name
 from protodiff_jax.methods.novelty import FALSE_ALARMS, class_directions, novelty, threshold
@@ -118,7 +116,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             "method": self.method,
             "fitted_method": self.method_,
             "encoder": None if self.encoder is None else absolute_name(self.encoder),
-            "workdir": None if self.workdir is None else os.path.abspath(self.workdir),
+            "workdir": None if self.workdir is None else absolute(self.workdir),
             "fingerprint": self._fingerprint,
             "classes": self.classes_.tolist(),
             "classes_dtype": self.classes_.dtype.str,
@@ -135,7 +133,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         Give `encoder` or `workdir` if its folder has moved.
         """
         try:
-            with safetensors.safe_open(Path(path), "np") as file:
+            with safetensors.safe_open(as_path(path), "np") as file:
                 settings = json.loads((file.metadata() or {}).get("protodiff", "{}"))
                 check_format(settings.get("format"), FORMAT, path)
                 examples = labelling.Examples(*map(file.get_tensor, labelling.Examples._fields))

@@ -1,20 +1,18 @@
 """Where a classifier's method and features come from: a workdir, an encoder or neither."""
 
 import functools
-import logging
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from protodiff_jax import methods
 from protodiff_jax.errors import UserError, choose
+from protodiff_jax.files import absolute, as_path, modified
 from protodiff_jax.hub import Embedder, load_pretrained
 from protodiff_jax.hub.pretrained import absolute_name, parse_name
 from protodiff_jax.methods import Method, support_only
 
 WITH_UNLABELLED = "protodiff"
-
-logger = logging.getLogger(__name__)
 
 Name = str | os.PathLike[str]
 
@@ -35,38 +33,40 @@ def open_source(
     """
     if encoder is not None and workdir is not None:
         raise UserError("Give an encoder or a workdir, not both: a workdir has its own encoder.")
-    model = None if workdir is None else _trained(os.path.abspath(workdir), _stamp(workdir))
+    model = None
+    if workdir is not None:
+        model = _trained(absolute(workdir), _stamp(as_path(workdir), "config.json", "weights/*"))
     trained = dict(model.methods) if model else {}
+    able = {name: each for name, each in trained.items() if _uses_unlabelled(each)}
     if method is None:
         method = model.default if model else support_only.DEFAULT
-        table = methods.METHODS | trained
-        if has_unlabelled and table[method].unlabelled == "ignored":
-            trained = {key: each for key, each in trained.items() if each.unlabelled != "ignored"}
-            method = next(iter(trained), WITH_UNLABELLED)
-    elif has_unlabelled and _uses_unlabelled(methods.METHODS.get(method)):
-        trained = {key: each for key, each in trained.items() if each.unlabelled != "ignored"}
+        if has_unlabelled and method not in able:
+            method = next(iter(able), WITH_UNLABELLED)
+    if has_unlabelled and _uses_unlabelled(methods.METHODS.get(method)):
+        trained = able
     table = methods.METHODS | trained
     chosen = choose(table, method, "method")
     if has_unlabelled and not _uses_unlabelled(chosen):
-        able = ", ".join(name for name, each in table.items() if _uses_unlabelled(each))
+        others = ", ".join(name for name, each in table.items() if _uses_unlabelled(each))
         raise UserError(
             f"The method {method!r} makes no use of unlabelled examples. Leave them out, "
-            f"or choose from: {able}."
+            f"or choose from: {others}."
         )
     if model:
         return Source(chosen, _embedder(model, method if method in trained else model.default))
     if encoder is None:
         return Source(chosen, None)
-    return Source(chosen, _pretrained(absolute_name(encoder), _stamp(parse_name(encoder)[0])))
+    stamp = _stamp(Path(parse_name(encoder)[0]), "*.json", "*.safetensors")
+    return Source(chosen, _pretrained(absolute_name(encoder), stamp))
 
 
 def _uses_unlabelled(method: Method | None) -> bool:
     return method is not None and method.unlabelled != "ignored"
 
 
-def _stamp(folder: Name) -> tuple[object, ...]:
-    files = sorted(path for path in Path(folder).absolute().rglob("*") if path.is_file())
-    return tuple((path, path.stat().st_size, path.stat().st_mtime_ns) for path in files)
+def _stamp(folder: Path, *patterns: str) -> tuple[object, ...]:
+    files = sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+    return tuple((file.name, modified(file)) for file in files)
 
 
 @functools.lru_cache(maxsize=2)
@@ -78,7 +78,7 @@ def _pretrained(name: str, stamp: object) -> Embedder:
 def _trained(workdir: str, stamp: object) -> Any:
     from protodiff_jax import training  # Slow to import, and most users never need it.
 
-    return training.load_model(Path(workdir))
+    return training.load_model(workdir)
 
 
 @functools.lru_cache(maxsize=4)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+from layout_files import HTML, LFS
 from PIL import Image
 from tiny_models import picture, write_model
 
@@ -14,6 +15,7 @@ from protodiff_jax import UserError, hub
 from protodiff_jax.encoders.resnet import ResNet
 from protodiff_jax.hub import convert, preprocessing
 
+PREPROCESSOR = "preprocessor_config.json"
 # The first features that transformers' own models and processors give for the same files.
 FROM_PYTORCH = {
     "dinov2": [0.63047, 0.07174, 0.35802, -1.73264, -0.89331, 0.33251],
@@ -53,7 +55,7 @@ def test_layers_join_the_pooled_output_with_three_more_of_equal_length(model):
     images = [picture((200, 90, 40), seed) for seed in range(70)]
     embedder = hub.load_pretrained(f"{model}@24:layers")
     joined = features_of(embedder, *images)
-    pooled = features_of(hub.load_pretrained(model, image_size=24), *images)
+    pooled = features_of(hub.load_pretrained(f"{model}@24"), *images)
     assert embedder.name == "model@24:layers"
     np.testing.assert_allclose(np.linalg.norm(joined.reshape(70, 4, 8), axis=2), 0.5, atol=1e-5)
     lengths = np.linalg.norm(pooled, axis=1, keepdims=True)
@@ -84,9 +86,9 @@ def test_any_shape_gives_its_middle(size):
     assert (pixels == (0, 0, 255)).all()
 
 
-def edit_config(model, **changes):
-    config = json.loads((model / "config.json").read_text())
-    (model / "config.json").write_text(json.dumps(config | changes))
+def edit_config(model, file="config.json", **changes):
+    config = json.loads((model / file).read_text())
+    (model / file).write_text(json.dumps(config | changes))
 
 
 def drop_tensor(model):
@@ -99,7 +101,14 @@ def drop_tensor(model):
     ("spoil", "message"),
     [
         (lambda model: (model / "model.safetensors").unlink(), "has no model.safetensors"),
-        (lambda model: (model / "model.safetensors").write_text("<html>"), "is damaged"),
+        (lambda model: (model / "model.safetensors").write_text("cut off"), "is damaged"),
+        (lambda model: (model / "model.safetensors").write_bytes(LFS), "Git LFS pointer"),
+        (lambda model: (model / "config.json").write_bytes(HTML), "HTML page"),
+        (lambda model: edit_config(model, hidden_size="8"), "cannot be used"),
+        (lambda model: edit_config(model, num_hidden_layers=2.0), "cannot be used"),
+        (lambda model: edit_config(model, PREPROCESSOR, size=[20, 20]), "image sizes"),
+        (lambda model: edit_config(model, PREPROCESSOR, image_std=[0, 0, 0]), "deviation"),
+        (lambda model: edit_config(model, PREPROCESSOR, resample="bicubic"), "'bicubic'"),
         (lambda model: (model / "config.json").write_text("{"), "is damaged"),
         (lambda model: (model / "config.json").write_text("[]"), "does not hold"),
         (lambda model: edit_config(model, model_type="bert"), "type 'bert'"),

@@ -5,6 +5,7 @@ import functools
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import faults
 import fsspec
@@ -14,7 +15,7 @@ from etils.epath import backend, gpath
 from fsspec.implementations.memory import MemoryFileSystem
 
 from benchmarks.soak import outcome
-from protodiff_jax import files
+from protodiff_jax import FewShotClassifier, files, sources, training
 from protodiff_jax.configuration import flatten, load_request
 from protodiff_jax.errors import UserError
 from protodiff_jax.training import checkpoints, locks
@@ -168,6 +169,56 @@ def test_a_lease_blocks_only_while_it_is_renewed(bucket, monkeypatch):
             patch.setattr(time, "sleep", until_renewed)
             Workdir(bucket).locked().__enter__()
     assert not lease.exists()
+
+
+class Refusal(Exception):
+    """Like gcsfs's `HttpError`, this is no `OSError`."""
+
+
+def refuse(*_, **__):
+    raise Refusal("Service unavailable, 503")
+
+
+def test_a_failed_request_is_named_and_is_no_damage(bucket, monkeypatch):
+    folder = bucket / "checkpoints"
+    checkpoints.save(folder, 1, WEIGHTS, {})
+    monkeypatch.setattr(Bucket, "_open", refuse)
+    for action in (
+        lambda: checkpoints.restore(folder, WEIGHTS),
+        lambda: checkpoints.save(folder, 2, WEIGHTS, {}),
+        lambda: started(bucket),
+    ):
+        with pytest.raises(UserError, match="^A request for gs://bucket/run/.*503"):
+            action()
+    assert [path.name for path in folder.glob("*")] == ["1.zip"]
+
+
+def test_a_lease_outlasts_a_failed_renewal(bucket, monkeypatch):
+    refusals = []
+    with Workdir(bucket).locked():
+        with monkeypatch.context() as patch:
+            patch.setattr(Bucket, "_open", lambda *_, **__: refusals.append(1) or refuse())
+            deadline = time.monotonic() + 30
+            while len(refusals) < 2 and time.monotonic() < deadline:
+                time.sleep(0.01)
+        assert len(refusals) >= 2
+
+
+def test_a_classifier_and_load_model_read_a_bucket(bucket, tmp_path):
+    folder = started(bucket, "--config.encoder.name=identity", "--config.methods=protonet")
+    for stage in ("pretrain", "protonet"):
+        folder.save_weights(stage, {"params": {"unused": np.zeros(1)}}, {})
+    assert training.load_model(bucket).default == "protonet"
+    assert sources.open_source(None, None, Path("gs://bucket/run")).method.name == "protonet"
+    FewShotClassifier("lda", workdir="gs://bucket/run").fit(np.eye(2), [0, 1]).save(tmp_path / "a")
+    assert FewShotClassifier.load(tmp_path / "a").workdir == "gs://bucket/run"
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    started(Path("~/run"))
+    assert (tmp_path / "run/config.json").is_file()
 
 
 def test_a_full_disk_keeps_the_old_file(tmp_path):

@@ -8,6 +8,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
+from protodiff_jax.data.downloads import check_download
 from protodiff_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ def model_file(model: str, filename: str) -> Path:
                 f"{model} has no {filename}. A model's folder holds config.json, model.safetensors "
                 "and, unless it is from timm, preprocessor_config.json."
             )
+        check_download(Path(model) / filename)
         return Path(model) / filename
     try:
         cached = huggingface_hub.try_to_load_from_cache(model, filename)

@@ -16,11 +16,9 @@ class Embedder:
       fingerprint: changes whenever the features would; the key of cached features.
       prepare: from an RGB image to uint8 pixels of one fixed shape.
       encode: from a batch of prepared images, of any length, to float32 features.
-      seen_imagenet: whether it was pretrained on ImageNet's images.
     """
 
     name: str
     fingerprint: str
     prepare: Callable[[Image.Image], np.ndarray]
     encode: Callable[[np.ndarray], np.ndarray]
-    seen_imagenet: bool = False

@@ -31,6 +31,14 @@ class Preprocessing:
     std: tuple[float, ...]
     rounds_crop: bool = False
 
+    def __post_init__(self) -> None:
+        sides = (self.size, self.size if self.shortest is None else self.shortest)
+        if not all(isinstance(side, int) and side > 0 for side in sides):
+            raise ValueError(f"the image sizes {sides} are not whole numbers above 0")
+        if not (all(map(math.isfinite, (*self.mean, *self.std))) and all(self.std)):
+            raise ValueError(f"the mean is {self.mean} and the standard deviation {self.std}")
+        Image.Resampling(self.resample)
+
     def at(self, size: int) -> "Preprocessing":
         """The same framing at another size."""
         shortest = self.shortest and self.shortest * size // self.size
@@ -84,4 +92,4 @@ def from_transformers(settings: dict[str, Any]) -> Preprocessing:
 
 
 def _side(size: int | dict[str, int]) -> int:
-    return size if isinstance(size, int) else size.get("shortest_edge") or size["height"]
+    return (size.get("shortest_edge") or size["height"]) if isinstance(size, dict) else size

@@ -36,17 +36,15 @@ class Network(NamedTuple):
     digest: str
 
 
-def load_pretrained(name: str | os.PathLike[str], *, image_size: int | None = None) -> Embedder:
+def load_pretrained(name: str | os.PathLike[str]) -> Embedder:
     """A frozen DINOv2, ViT or ResNet, from a name on the Hugging Face Hub or a local folder.
 
     Args:
       name: may end in `@SIZE`, the side of the input in pixels, and then in `:layers`, which joins
         several layers' outputs. A bare name gives the model's own pooled output at its own size.
-      image_size: overrides `@SIZE`.
     """
     model, size, readout = parse_name(name)
     summarise = choose(READOUTS, readout or "pooled", "readout")
-    size = image_size or size
     network = load_network(model, size)
     shown = Path(model).resolve().name if Path(model).is_dir() else model
     # Saved classifiers hold this fingerprint, so it must outlive releases.
@@ -56,7 +54,6 @@ def load_pretrained(name: str | os.PathLike[str], *, image_size: int | None = No
         fingerprint=hashlib.sha256(repr(recipe).encode()).hexdigest(),
         prepare=network.inputs.prepare,
         encode=encoder(network, summarise),
-        seen_imagenet=True,
     )
 
 
@@ -95,11 +92,18 @@ def load_network(model: str, size: int | None = None) -> Network:
         path = download.model_file(model, "model.safetensors")
         tensors = safetensors.numpy.load_file(path)
         variables = convert.convert_variables(module, tensors, inputs.size)
+        _check_shapes(module, variables, inputs.size, model)
+    except UserError:
+        raise
     except KeyError as error:
         raise UserError(f"{model} lacks {error}. Download it again, or choose another.") from error
     except safetensors.SafetensorError as error:
         raise UserError(f"{path} is damaged ({error}). Delete it and download again.") from error
-    _check_shapes(module, variables, inputs.size, model)
+    except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
+        raise UserError(
+            f"A setting in the JSON files of {model} cannot be used ({str(error)[:200]}). "
+            "Download them again, or choose another model."
+        ) from error
     digest = hashlib.sha256(repr(sorted(config.items())).encode())
     for key in sorted(tensors):
         digest.update(tensors[key].tobytes())

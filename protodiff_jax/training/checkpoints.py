@@ -22,7 +22,7 @@ import numpy as np
 
 from protodiff_jax import hosts
 from protodiff_jax.errors import UserError
-from protodiff_jax.files import atomic_path, check_format, is_remote
+from protodiff_jax.files import atomic_path, check_format, is_remote, read_bytes
 from protodiff_jax.training.step import Tree
 
 FORMAT = 1
@@ -114,7 +114,7 @@ def _read(path: Path, expected: dict[str, np.ndarray]) -> tuple[dict[str, np.nda
             local = path.resolve()
         else:
             local = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            zipfile.ZipFile(io.BytesIO(path.read_bytes())).extractall(local)
+            zipfile.ZipFile(io.BytesIO(read_bytes(path))).extractall(local)
         metadata: Any = orbax.metadata(local).custom_metadata
         check_format(metadata["format"], FORMAT, path)
         arrays: Any = orbax.load(local, expected)
@@ -139,6 +139,8 @@ def save(folder: Path, step: int, tree: Tree, record: Record) -> None:
             arrays,
             {"format": FORMAT, "checksum": _checksum(arrays), "record": record},
         )
+    except UserError:
+        raise
     except Exception as error:  # Orbax and TensorStore raise many kinds for a full disk.
         raise UserError(
             f"Cannot save a checkpoint in {folder}: {_cause(error)}. Earlier ones are intact; "

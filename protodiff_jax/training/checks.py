@@ -9,6 +9,7 @@ from protodiff_jax import diffusion, overfit
 from protodiff_jax.configuration import flatten
 from protodiff_jax.encoders import ENCODERS
 from protodiff_jax.errors import UserError, choose
+from protodiff_jax.hub.pretrained import parse_name
 from protodiff_jax.training import build
 
 # Every other number is 0 or more.
@@ -41,7 +42,7 @@ def check_config(config: ConfigDict) -> None:
                 bounds = f"from {least} to {most}" if key in _MOST else f"{least} or more"
                 raise UserError(f"config.{key} is {value}. Make it {bounds}.")
     name = config.encoder.name
-    if "/" not in name and not Path(name).is_dir():
+    if "/" not in name and not Path(parse_name(name)[0]).is_dir():
         choose(ENCODERS, name, "config.encoder.name")
     choose(build.DTYPES, config.encoder.dtype, "config.encoder.dtype")
     if not config.methods or len(set(config.methods)) < len(config.methods):

@@ -1,6 +1,7 @@
 """One experiment, from a config and a data set to `results.json`."""
 
 import contextlib
+import dataclasses
 import hashlib
 import importlib.metadata
 import logging
@@ -77,7 +78,9 @@ def _run_experiment(
     parts = checked_splits(config, dataset, location)
     tested = None if rows else _other_domain(config, test_data)
     with folder.locked():
-        description = _describe(folder, request, folder.reconcile(request), parts)
+        # Another run may have started here before the lock was ours.
+        config = folder.reconcile(dataclasses.replace(request, config=config))
+        description = _describe(folder, request, config, parts)
         folder.note_source(location, splits)
         if rows:
             return rows
@@ -134,6 +137,7 @@ def _other_domain(config: ConfigDict, path: str | None) -> tuple[data.Dataset, d
 
 
 def checked_splits(config: ConfigDict, dataset: data.Dataset, path: str) -> dict[str, data.Split]:
+    """The train, val and test splits as the config uses them, if they can supply its episodes."""
     splits = dict(dataset.splits)
     if config.data.validate_on_train and "train" in splits:
         splits["val"] = splits["train"]

@@ -11,7 +11,7 @@ from pathlib import Path
 import filelock
 
 from protodiff_jax.errors import UserError
-from protodiff_jax.files import is_remote
+from protodiff_jax.files import is_remote, reaching
 
 SECONDS_BETWEEN_RENEWALS = 10.0
 logger = logging.getLogger(__name__)
@@ -46,15 +46,17 @@ def _lease(path: Path) -> Iterator[None]:
     pause, finished = SECONDS_BETWEEN_RENEWALS, threading.Event()
 
     def read() -> str:
-        return path.read_text() if path.exists() else ""
+        with reaching(path):
+            return path.read_text() if path.exists() else ""
 
     def renew() -> str:
-        path.write_text(token := uuid.uuid4().hex)
+        with reaching(path):
+            path.write_text(token := uuid.uuid4().hex)
         return token
 
     def keep_renewing() -> None:
         while not finished.wait(pause):
-            with contextlib.suppress(OSError):  # The next one may get through.
+            with contextlib.suppress(UserError):  # The next one may get through.
                 renew()
 
     if found := read():
@@ -76,4 +78,5 @@ def _lease(path: Path) -> Iterator[None]:
     finally:
         finished.set()
         renewer.join()
-        path.unlink(missing_ok=True)
+        with contextlib.suppress(UserError), reaching(path):  # One that is left goes stale.
+            path.unlink(missing_ok=True)

@@ -1,11 +1,13 @@
-"""Tests methods on one split, on the features of a trained model or of a frozen encoder."""
+"""Tests methods on one split, on the features of a trained model or of a frozen encoder.
+
+Every pretrained encoder is taken to have seen ImageNet.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from protodiff_jax import hub
 from protodiff_jax.errors import UserError
 from protodiff_jax.evaluation.requirements import check_episodes
 from protodiff_jax.evaluation.results import Comparison, Protocol, compare
@@ -19,17 +21,16 @@ def compare_trained(
 ) -> Comparison:
     """Encodes the split once for each encoder. Others' methods get the model's default one."""
     check_episodes(protocol.split, protocol.spec)
-    examples = load_examples(model.config, protocol.split)
     encoded: dict[str, np.ndarray] = {}
 
     def features(method: Method) -> np.ndarray:
         owner = method.name if model.methods.get(method.name) is method else model.default
         stage = model.encoder_stage(owner)
         if stage not in encoded:
-            encoded[stage] = model.encode(owner, examples)
+            encoded[stage] = model.features(owner, protocol.split)
         return encoded[stage]
 
-    seen = from_imagenet and _saw_imagenet(model.config)
+    seen = from_imagenet and build.is_pretrained(model.config)
     return compare(methods, features, protocol, model.config.encoder.name, seen)
 
 
@@ -42,9 +43,5 @@ def compare_frozen(
         raise UserError(f"The encoder {name} has no weights yet. Train it, and give its --workdir.")
     check_episodes(protocol.split, protocol.spec)
     features = load_examples(config, protocol.split)
-    seen = from_imagenet and _saw_imagenet(config)
+    seen = from_imagenet and build.is_pretrained(config)
     return compare(methods, lambda _: features, protocol, name, seen)
-
-
-def _saw_imagenet(config: ConfigDict) -> bool:
-    return build.is_pretrained(config) and hub.load_pretrained(config.encoder.name).seen_imagenet

@@ -1,11 +1,13 @@
 """A finished workdir, as methods and the encoders that they work on."""
 
+import contextlib
 import hashlib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
+from flax.errors import ScopeParamShapeError
 from ml_collections import ConfigDict
 
 from protodiff_jax import hub
@@ -14,6 +16,7 @@ from protodiff_jax.data.dataset import Split
 from protodiff_jax.data.store import load_pixels
 from protodiff_jax.encoders import VECTOR_ENCODERS
 from protodiff_jax.errors import UserError, choose
+from protodiff_jax.files import as_path
 from protodiff_jax.hub.embedder import Embedder
 from protodiff_jax.hub.features import embed_split
 from protodiff_jax.methods.base import Method
@@ -31,6 +34,8 @@ TEST_TIME_KEYS = (
 )
 # Stage 1's rows, each with the entry of its weights that transforms the features.
 STAGE_ONE_ROWS = {"classifier_baseline": "", "simpleshot": "centring", "whitening": "whitening"}
+
+Encode = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,15 +60,11 @@ class TrainedModel:
         choose(self.methods, method, "method for this workdir")
         return STAGE_ONE if method in STAGE_ONE_ROWS or build.is_frozen(self.config) else method
 
-    def encode(self, method: str, examples: np.ndarray) -> np.ndarray:
-        """A method's features of stored examples, as `load_examples` gives them."""
-        weights = self._weights[self.encoder_stage(method)]
-        return batch_encoder(build.encoder(self.config), weights)(examples)
-
     def features(self, method: str, split: Split) -> np.ndarray:
         """A method's features of a whole split."""
-        pool = Pool(split, load_examples(self.config, split))
-        return pool_features(self.config, self._weights[self.encoder_stage(method)], pool)
+        weights = self._weights[self.encoder_stage(method)]
+        encode = self._checked(lambda rows: pool_features(self.config, weights, Pool(split, rows)))
+        return encode(load_examples(self.config, split))
 
     def embedder(self, method: str | None = None) -> Embedder:
         """The encoder of a method; of the default one if none is named."""
@@ -71,8 +72,29 @@ class TrainedModel:
         if build.is_pretrained(config):
             return hub.load_pretrained(config.encoder.name)
         prepare = _refuse_images if takes_vectors(config) else build.pixels(config).prepare
-        encode = batch_encoder(build.encoder(config), self._weights[stage])
+        encode = self._checked(batch_encoder(build.encoder(config), self._weights[stage]))
         return Embedder(config.encoder.name, f"{self.fingerprint}-{stage}", prepare, encode)
+
+    def _checked(self, encode: Encode) -> Encode:
+        """Makes `encode` refuse vectors unlike the examples that the model was trained on."""
+        on_images = build.encoder(self.config).view is not None
+        centre = self._weights.get(STAGE_ONE, {}).get("centring", {}).get("centre")
+
+        def checked(examples: np.ndarray) -> np.ndarray:
+            if np.ndim(examples) != 2:
+                return encode(examples)
+            if on_images:
+                raise UserError("This workdir was trained on images, and cannot encode vectors.")
+            with contextlib.suppress(ScopeParamShapeError):
+                features = encode(examples)
+                if centre is None or features.shape[1:] == centre.shape:
+                    return features
+            raise UserError(
+                f"This workdir was not trained on vectors of length {np.shape(examples)[1]}. "
+                "Give vectors that were made in the same way as its training data."
+            )
+
+        return checked
 
 
 def takes_vectors(config: ConfigDict) -> bool:
@@ -88,11 +110,12 @@ def load_examples(config: ConfigDict, split: Split) -> np.ndarray:
     """What the config's own encoder reads: pixels, vectors, or a pretrained model's features."""
     name = config.encoder.name
     if takes_vectors(config) != (split.vectors is not None):
-        raise UserError(
-            f"The encoder {name} cannot read the {split.name} split's "
-            + ("images. Give vectors, or choose an image encoder." if split.read else "vectors. ")
-            + ("" if split.read else "Give images, or choose the encoder `identity`.")
+        cure = (
+            "images. Give vectors, or choose an image encoder."
+            if split.vectors is None
+            else "vectors. Give images, or choose the encoder `identity`."
         )
+        raise UserError(f"The encoder {name} cannot read the {split.name} split's {cure}")
     if split.vectors is not None:
         return np.asarray(split.vectors, np.float32)
     if build.is_pretrained(config):
@@ -110,7 +133,7 @@ def cosine_method(config: ConfigDict, name: str, whitening: Weights) -> Method:
 
 def load_model(workdir: str | os.PathLike[str], overrides: Flat | None = None) -> TrainedModel:
     """Loads every method of a finished workdir. `overrides` may change the test-time keys."""
-    folder = Workdir(Path(workdir))
+    folder = Workdir(as_path(workdir))
     for key in overrides or {}:
         if key not in TEST_TIME_KEYS:
             raise UserError(f"{key} is fixed by training. Change only {', '.join(TEST_TIME_KEYS)}.")

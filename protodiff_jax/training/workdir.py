@@ -22,6 +22,8 @@ from protodiff_jax.files import (
     as_path,
     atomic_path,
     check_format,
+    reaching,
+    read_bytes,
     read_json,
     remove_scratch,
     write_json,
@@ -60,7 +62,8 @@ class Workdir:
 
     def exists(self) -> bool:
         """Whether an experiment was started here."""
-        return self._description.is_file()
+        with reaching(self.path):
+            return self._description.is_file()
 
     def description(self) -> Record:
         """The contents of `config.json`."""
@@ -151,7 +154,7 @@ class Workdir:
         path = self.weights_path(stage)
         if not path.is_file():
             raise UserError(f"{self.path} has not finished {stage}. Run its train command again.")
-        stored = path.read_bytes()
+        stored = read_bytes(path)
         try:
             arrays = safetensors.numpy.load(stored)
             # The library reads metadata only from a local file. It is in a JSON header.
