@@ -1,6 +1,7 @@
 """Finds config files, applies `--config.KEY=VALUE` overrides, and flattens configs for storage."""
 
 import ast
+import os
 import runpy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ class Request:
 def run_config_file(spec: str) -> tuple[Path, str, Any]:
     """For `FILE_OR_NAME[:VARIANTS]`: the file, the variants, and what `get_config` returns."""
     location, _, variants = spec.rpartition(":") if ":" in Path(spec).name else (spec, "", "")
-    path = Path(location)
+    path = Path(os.path.expanduser(location))
     if not path.is_file():
         names = {file.stem for file in SHIPPED.glob("[a-z]*.py")} - {"base"}
         if path.stem not in names or str(path.parent) not in (".", "configs"):
@@ -107,9 +108,18 @@ def parse_overrides(words: Sequence[str]) -> Flat:
     return changes
 
 
+def keys_ending(name: str) -> list[str]:
+    """The config's keys that are `name`, or end in it.
+
+    >>> keys_ending("shot")
+    ['episode.shot', 'episodic.shot']
+    """
+    return [key for key in flatten(base.get_config()) if f".{key}".endswith(f".{name}")]
+
+
 def _check_key(key: str, known: Flat) -> None:
     if key not in known:
-        same_ending = [name for name in known if name.endswith(f".{key}")]
+        same_ending = keys_ending(key)
         hint = f"Did you mean {' or '.join(same_ending)}?" if same_ending else None
         raise UserError(f"Unknown config key {key!r}. {hint or suggestion(key, known)}")
 

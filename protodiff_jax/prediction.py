@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from protodiff_jax import labelling
-from protodiff_jax.errors import UserError
+from protodiff_jax.errors import UserError, counted
 from protodiff_jax.hub import DEFAULT_ENCODER, Embedder
 from protodiff_jax.hub.features import embed_files, stream_files
 from protodiff_jax.methods import Method, calibration, novelty
@@ -55,7 +55,7 @@ def label_files(
     answers: list[Answer] = []
 
     def rows() -> Iterator[tuple[object, ...]]:
-        stream = stream_files(embedder, queries, _skip)
+        stream = stream_files(embedder, queries, skip_broken=True)
         for answer in _answers(chosen, labeller, examples, list(support), stream, false_alarms):
             answers.append(answer)
             yield answer.path, answer.label, f"{answer.confidence:.4f}", answer.alternative
@@ -65,7 +65,7 @@ def label_files(
     write_csv(out, Answer._fields, rows())
     skipped = len(queries) - len(answers)
     notes.append(
-        f"Labelled {len(answers):,} of {len(queries):,} images"
+        f"Labelled {len(answers):,} of {counted(len(queries), 'image', ',')}"
         + (f"; {skipped:,} could not be read." if skipped else ".")
     )
     logger.info("%s", notes[-1])
@@ -79,12 +79,8 @@ def _examples(
     features = embed_files(embedder, [path for paths in support.values() for path in paths])
     labels = np.arange(len(support)).repeat([len(paths) for paths in support.values()])
     used = [unlabelled[index] for index in labelling.spread_evenly(len(unlabelled))]
-    extra = [rows for _, rows in stream_files(embedder, used, _skip)]
+    extra = [rows for _, rows in stream_files(embedder, used, skip_broken=True)]
     return labelling.Examples(features, labels, np.concatenate([features[:0], *extra]))
-
-
-def _skip(error: UserError) -> None:
-    logger.warning("Skipped: %s", printable(str(error)))
 
 
 def _review(

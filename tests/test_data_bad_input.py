@@ -79,8 +79,10 @@ def test_missing_data_says_where_to_get_it(tmp_path):
 
 def test_folders_that_cannot_be_used(tmp_path):
     put(tmp_path / "flat/a.png")
-    with pytest.raises(UserError, match="no layout"):
+    with pytest.raises(UserError, match="no layout.* no class folders"):
         open_dataset(tmp_path / "flat")
+    with pytest.raises(UserError, match="no layout.* known by its name"):
+        open_dataset(put(tmp_path / "download", b"PK"))
     data = files.split_folders(tmp_path / "data")
     (data / "test" / WNIDS[0]).mkdir()
     with pytest.raises(UserError, match=f"{WNIDS[0]} has no images"):
@@ -149,10 +151,11 @@ def test_labels_that_look_the_same_are_one_class(table):
         ("path,label\n", "no rows"),
         ("path,label\na.png,cat\nx.png,cat\ny.png,cat", "missing.*2 in all.*'x.png' on line 3"),
         ("path,label\na.png,cat\nb c.p", "Line 3 .* has no label.*cut off"),
+        ("File Name,label\n,cat", "Line 2 .* has no File Name"),
         ("path,label\na.png,cat,black", "Line 2 .* more cells"),
         ("path,label\na.png,cat\n./a.png,dog", "Lines 2 and 3 .* disagree"),
         ("path,label,Label\na.png,cat,dog", "two label columns"),
-        ("path,label,split\na.png,cat,later", "split 'later'"),
+        ("path,label,split\na.png,cat,later", "Line 2 .* split 'later'"),
         ("path,label\na\0.png,cat", "missing"),
     ],
 )
@@ -167,7 +170,7 @@ def test_bad_tables(text, cause, table):
         ({"labels": None}, "needs the arrays"),
         ({"features": np.ones(2)}, r"shape \[example, dim\]"),
         ({"features": np.array([[1.0], [1e300]])}, "Row 1 .* infinity"),
-        ({"labels": [1, 2, 3]}, "one of `labels` for each of its 2"),
+        ({"labels": [1, 2, 3]}, "one of `labels` for each of its examples, 2 in all"),
         ({"labels": [1.0, np.nan]}, "gaps"),
         ({"labels": [1, 1], "splits": ["train", "test"]}, "two splits"),
         ({"labels": np.array([os.getcwd, 1], object)}, "only arrays and plain containers"),

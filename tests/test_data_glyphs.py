@@ -49,6 +49,11 @@ def test_inspect_finds_copies_across_splits_only(cli, tmp_path):
     assert f"{original} = {copy}" in out
 
 
+def test_inspect_counts_one_in_the_singular(cli, tmp_path):
+    put(tmp_path / "cat/a.png")
+    assert "test: 1 class, 1 image, 1 a class" in cli("inspect", f"--data={tmp_path}")[1]
+
+
 def test_inspect_names_every_unreadable_image(cli, tmp_path):
     put(tmp_path / "cat/a.jpg", files.HTML), put(tmp_path / "dog/b.jpg", files.LFS)
     status, out, err = cli("inspect", f"--data={tmp_path}")

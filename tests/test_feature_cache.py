@@ -70,13 +70,14 @@ def test_a_damaged_cache_is_rebuilt(embedder, encoded, files):
     assert len(encoded) == 12
 
 
-def test_a_broken_file_raises_or_is_reported(embedder, files):
+def test_a_broken_file_raises_or_is_reported(embedder, files, monkeypatch):
     files[1].write_bytes(b"")
     files[2].unlink()
     with pytest.raises(UserError, match="1.png"):
         features.embed_files(embedder, files)
     errors = []
-    ((kept, rows),) = features.stream_files(embedder, files, errors.append)
+    monkeypatch.setattr(features.logger, "warning", lambda *words: errors.append(words))
+    kept, rows = features.embed_readable(embedder, files)
     assert kept == [files[0], files[3]]
     assert len(errors) == 2
     np.testing.assert_allclose(rows, colours(4)[::3], rtol=1e-5)

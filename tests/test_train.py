@@ -1,5 +1,6 @@
 """`protodiff train` and `protodiff eval`, whole."""
 
+import dataclasses
 import json
 import shutil
 
@@ -7,10 +8,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from protodiff_jax import training
+from protodiff_jax import UserError, training
 from protodiff_jax.cli import main
 from protodiff_jax.configuration import load_request
-from protodiff_jax.training import forecast
+from protodiff_jax.training import experiment, forecast
+from protodiff_jax.training import workdir as workdirs
 
 CONFIG = "--config=mini_1shot:smoke"
 GLYPHS = "--data=glyphs:small"
@@ -55,6 +57,15 @@ def test_a_finished_run_prints_its_results(cli, workdir):
     assert (workdir / "results.json").stat().st_mtime_ns == before
 
 
+def test_a_changed_default_is_reported_once(workdir, monkeypatch):
+    warnings, request = [], load_request("mini_1shot:smoke")
+    monkeypatch.setattr(workdirs.logger, "warning", lambda *words: warnings.append(words))
+    request.config.overfit.learning_rate = 0.5
+    later = dataclasses.replace(request, defaults=request.defaults | {"overfit.learning_rate": 0.5})
+    assert experiment.run_experiment(later, workdir, "glyphs:small")
+    assert len(warnings) == 1
+
+
 def test_a_resumed_run_equals_an_unbroken_one(cli, workdir, tmp_path):
     broken = shutil.copytree(workdir, tmp_path / "moved")
     for path in (broken / "results.json", broken / "weights/protodiff.safetensors"):
@@ -91,8 +102,10 @@ def test_an_images_features_do_not_depend_on_its_batch(workdir):
     model = training.load_model(workdir)
     images = np.random.default_rng(0).integers(0, 256, (40, 16, 16, 3), np.uint8)
     others = np.concatenate([np.zeros_like(images[:4]), images[:1]])
-    together, apart = model.encode("protodiff", images), model.encode("protodiff", others)
-    np.testing.assert_allclose(apart[-1], together[0], atol=1e-5)
+    encode = model.embedder("protodiff").encode
+    np.testing.assert_allclose(encode(others)[-1], encode(images)[0], atol=1e-5)
+    with pytest.raises(UserError, match="trained on images"):
+        encode(np.ones((2, 16)))
 
 
 def write_features(folder, dealt_at_random):
@@ -132,6 +145,17 @@ def test_randomly_dealt_classes_score_chance(cli, tmp_path):
     assert cli(*ON_FEATURES, data, f"--workdir={tmp_path}/run")[0] == 0
     for row in rows_of(tmp_path / "run/results.json").values():
         assert row["accuracy"] == pytest.approx(20, abs=1.2)
+
+
+@pytest.mark.parametrize("encoder", ["identity", "mlp"])
+def test_vectors_of_another_length_are_refused(cli, tmp_path, encoder):
+    data, run = write_features(tmp_path / "data", False), f"--workdir={tmp_path}/run"
+    flags = [f"--config.encoder.name={encoder}", "--config.methods=meta_baseline"]
+    assert cli(*ON_FEATURES, *flags, "--config.episodic.steps=1", data, run)[0] == 0
+    np.savez(tmp_path / "other.npz", features=np.eye(100), labels=np.arange(100) % 5)
+    for command in (["eval"], ["cluster"], ["embed", f"--out={tmp_path}/out.npz"]):
+        status, _, err = cli(*command, run, f"--data={tmp_path}/other.npz")
+        assert (status, "vectors of length 100" in err) == (2, True), err
 
 
 def test_a_loss_that_turns_nan_stops_the_run_and_keeps_the_checkpoints(cli, tmp_path):
@@ -185,6 +209,17 @@ def test_bad_data_is_named(cli, folders, tmp_path, damage, message):
         ([CONFIG, "--config.methods=imp+protodiff"], "Use one of: meta_baseline"),
         (["--config=mini_1shot:smok"], "Did you mean 'smoke'?"),
         (["--config=configs/mini_1shots.py"], "Did you mean 'mini_1shot'?"),
+        ([CONFIG, "--seed=3"], "--config.seed"),
+        (["--confg=demo"], "Unknown flag --confg. Did you mean '--config'?"),
+        (
+            ["predict", "--suport=x", "--query=y"],
+            "--suport. Did you mean '--support'?",
+        ),
+        (["eval", "--encoder=identity", GLYPHS, "--shots", "5"], "Did you mean '--shot'?"),
+        ([CONFIG, "--workdir="], "the path is empty"),
+        ([CONFIG, "--workdir=s3://bucket/run"], "on a disk or in gs://"),
+        (["inspect", "--data=gs://bucket/data"], "Copy it to a disk"),
+        (["embed", "--encoder=a/b", "--data=a.csv", "--out=a.csv"], "could overwrite"),
         (["eval", "--workdir=.", GLYPHS], "is not a workdir"),
         (["eval", "--encoder=conv4", GLYPHS], "has no weights yet"),
         (["eval", "--encoder=identity", GLYPHS, "--method=pt_map"], "--setting=transductive"),

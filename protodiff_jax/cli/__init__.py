@@ -10,11 +10,12 @@ import importlib
 import logging
 import os
 import platform
+import re
 import signal
 import sys
 from collections.abc import Sequence
 
-from protodiff_jax.errors import UserError, choose
+from protodiff_jax.errors import UserError, choose, suggestion
 from protodiff_jax.files import cache_dir
 
 COMMANDS = {
@@ -41,10 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, OSError) as error:
         print(f"protodiff: {error}", file=sys.stderr)
         return 2
-    except (
-        KeyboardInterrupt
-    ) as interrupt:  # Training gives the number of the signal that it caught.
+    except KeyboardInterrupt as interrupt:
         print("protodiff: interrupted", file=sys.stderr)
+        # Training gives the number of the signal that it caught.
         return 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT)
     return 0
 
@@ -58,6 +58,7 @@ def _run(words: list[str]) -> None:
     command = importlib.import_module(f"{__name__}.{name}")
     parser = argparse.ArgumentParser(f"protodiff {name}", description=summary, allow_abbrev=False)
     command.add_arguments(parser)
+    _check_flags(parser, words)
     # A command that sets a default for `overrides` takes the words that no flag claims.
     if parser.get_default("overrides") is None:
         arguments = parser.parse_args(words)
@@ -69,6 +70,21 @@ def _run(words: list[str]) -> None:
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir("compiled")))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     command.run(arguments)
+
+
+def _check_flags(parser: argparse.ArgumentParser, words: list[str]) -> None:
+    """Names a mistyped flag, where argparse would say only that the right one is missing."""
+    if {"-h", "--help"} & set(words):
+        return
+    known = re.findall(r"--[\w-]+", parser.format_usage())
+    for flag in (word.partition("=")[0] for word in words):
+        if re.fullmatch(r"--[\w-]+", flag) and flag not in known:
+            from protodiff_jax.configuration import keys_ending
+
+            keys = [] if parser.get_default("overrides") is None else keys_ending(flag[2:])
+            meant = " or ".join(f"--config.{key}" for key in keys)
+            hint = f"Did you mean {meant}?" if keys else suggestion(flag, known)
+            raise UserError(f"Unknown flag {flag}. {hint}")
 
 
 def _log_to_stderr() -> None:

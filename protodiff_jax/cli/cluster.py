@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from protodiff_jax.cli import encoder_flags
+from protodiff_jax.cli.paths import check_output, user_path
 from protodiff_jax.errors import UserError, choose
 
 if TYPE_CHECKING:
@@ -32,7 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", required=True, metavar="PATH", help="images, a data set, or .npz features")
     add("--split", metavar="NAME", help="this split of a data set only (default: all)")
-    add("--out", type=Path, metavar="FILE.csv", help="gets path,cluster (default: standard output)")
+    add(
+        "--out",
+        type=user_path,
+        metavar="FILE.csv",
+        help="gets path,cluster (default: standard output)",
+    )
     add(
         "--coarseness",
         type=float,
@@ -47,11 +53,10 @@ def run(arguments: argparse.Namespace) -> None:
     from protodiff_jax import clustering
     from protodiff_jax.reporting.tables import write_csv
 
-    out = arguments.out and arguments.out.expanduser()
-    _check_flags(arguments, out)
+    _check_flags(arguments)
     features, paths, labels = _load(arguments)
     clusters = clustering.cluster(features, arguments.coarseness).clusters
-    write_csv(out, ("path", "cluster"), zip(paths, clusters.tolist(), strict=True))
+    write_csv(arguments.out, ("path", "cluster"), zip(paths, clusters.tolist(), strict=True))
     lines = [f"Examples: {len(paths):,}. Clusters: {clusters.max() + 1:,}."]
     if known := [row for row, label in enumerate(labels) if label]:
         names = [labels[row] for row in known]
@@ -59,30 +64,24 @@ def run(arguments: argparse.Namespace) -> None:
         figures = ", ".join(f"{name} {value:.3f}" for name, value in scores.items())
         lines.append(f"Labelled examples: {len(known):,}. Classes: {len(set(names)):,}. {figures}")
     # Standard output carries the table itself when no file does.
-    print("\n".join(lines), file=sys.stdout if out else sys.stderr)
+    print("\n".join(lines), file=sys.stdout if arguments.out else sys.stderr)
 
 
-def _check_flags(arguments: argparse.Namespace, out: Path | None) -> None:
-    from protodiff_jax.data.folders import IMAGE_SUFFIXES
-
+def _check_flags(arguments: argparse.Namespace) -> None:
     if not 0 < arguments.coarseness < math.inf:
         raise UserError(f"--coarseness is {arguments.coarseness}. Give a number above 0.")
     if not arguments.data:
         raise UserError("--data is empty. Give a folder of images, a data set or an .npz file.")
-    if out is None:
-        return
-    if out.is_dir():
-        raise UserError(f"{out} is a folder. Give --out the name of a file to write.")
-    is_input = out.resolve() == Path(arguments.data).expanduser().resolve()
-    if is_input or out.name.lower().endswith((*IMAGE_SUFFIXES, ".npz")):
-        raise UserError(f"--out={out} could overwrite data. Give the name of a new .csv file.")
+    check_output(arguments.out, arguments.data)
+    if arguments.out and arguments.out.suffix.lower() == ".npz":
+        raise UserError(f"--out={arguments.out} could overwrite features. Name a .csv file.")
 
 
 def _load(arguments: argparse.Namespace) -> _Collection:
     """Plain folders are read leniently, as collections. Other layouts are read as data sets."""
     from protodiff_jax.data import folders, open_dataset
 
-    path = Path(arguments.data).expanduser()
+    path = user_path(arguments.data)
     if arguments.split:
         return _from_dataset(arguments, open_dataset(arguments.data))
     if path.is_file() and path.suffix.lower() == ".npz":
@@ -104,22 +103,13 @@ def _load(arguments: argparse.Namespace) -> _Collection:
 
 def _from_folder(arguments: argparse.Namespace, folder: Path, labelled: bool) -> _Collection:
     """Every readable image below `folder`. Its label is the subfolder that it is in, if any."""
-    import numpy as np
-
     from protodiff_jax.data.folders import list_images
-    from protodiff_jax.hub.features import stream_files
-    from protodiff_jax.reporting.tables import printable
+    from protodiff_jax.hub.features import embed_readable
 
-    def skip(error: UserError) -> None:
-        logger.warning("Skipped: %s", printable(str(error)))
-
-    chunks = list(stream_files(encoder_flags.load_embedder(arguments), list_images(folder), skip))
-    if not chunks:
-        raise UserError(f"No image in {folder} could be read.")
-    files = [file for files, _ in chunks for file in files]
+    files, features = embed_readable(encoder_flags.load_embedder(arguments), list_images(folder))
     places = [file.parent.relative_to(folder).parts for file in files]
     labels = [parts[0] if parts and labelled else "" for parts in places]
-    return _Collection(np.concatenate([rows for _, rows in chunks]), [*map(str, files)], labels)
+    return _Collection(features, [*map(str, files)], labels)
 
 
 def _from_npz(arguments: argparse.Namespace, path: Path) -> _Collection:

@@ -5,10 +5,9 @@ import logging
 from pathlib import Path
 
 from protodiff_jax.cli import encoder_flags
-from protodiff_jax.errors import UserError, choose
+from protodiff_jax.cli.paths import check_output, user_path
+from protodiff_jax.errors import choose, counted
 from protodiff_jax.files import atomic_path
-
-FORMAT = 1
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out",
         required=True,
-        type=Path,
+        type=user_path,
         metavar="FILE.npz",
         help="gets the arrays features, labels, paths, splits and format",
     )
@@ -35,18 +34,17 @@ def run(arguments: argparse.Namespace) -> None:
     import numpy as np
 
     from protodiff_jax.data import open_dataset
-    from protodiff_jax.hub.features import embed_split, stream_files
+    from protodiff_jax.data.layouts.features import FORMAT
+    from protodiff_jax.hub.features import embed_readable, embed_split
 
+    check_output(arguments.out, arguments.data)
     paths: list[str] = []
-    features, labels, split_names = [], [], []
+    features: list[np.ndarray] = []
+    labels, split_names = [], []
     with atomic_path(arguments.out) as scratch:
-        if loose := _loose_images(Path(arguments.data).expanduser()):
-            embedder = encoder_flags.load_embedder(arguments)
-            for files, rows in stream_files(embedder, loose, logger.warning):
-                features.append(rows)
-                paths += map(str, files)
-            if not paths:
-                raise UserError(f"No image in {arguments.data} could be read.")
+        if loose := _loose_images(arguments.data):
+            files, rows = embed_readable(encoder_flags.load_embedder(arguments), loose)
+            features, paths = [rows], [*map(str, files)]
             labels = split_names = [""] * len(paths)
         else:
             splits = open_dataset(arguments.data, arguments.splits).splits
@@ -67,14 +65,17 @@ def run(arguments: argparse.Namespace) -> None:
                 splits=np.array(split_names, str),
                 format=FORMAT,
             )
-    logger.info("Wrote the features of %d examples to %s", len(paths), arguments.out)
+    logger.info("Wrote the features of %s to %s", counted(len(paths), "example"), arguments.out)
 
 
-def _loose_images(path: Path) -> list[Path]:
-    """The images of one file or a flat folder; none if `path` has the shape of a data set."""
+def _loose_images(data: str) -> list[Path]:
+    """The images of one file or a flat folder; none if `data` has the shape of a data set."""
     from protodiff_jax.data import folders
     from protodiff_jax.data.images import looks_like_image
 
+    if not data:
+        return []
+    path = user_path(data)
     if path.is_file():
         with path.open("rb") as file:
             return [path] if looks_like_image(file.read(16)) else []

@@ -1,8 +1,9 @@
 """The choice between `--workdir` and `--encoder`, which several commands share."""
 
 import argparse
-from pathlib import Path
 from typing import TYPE_CHECKING
+
+from protodiff_jax.cli.paths import user_path
 
 if TYPE_CHECKING:
     from protodiff_jax.hub.embedder import Embedder
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser, required: bool) -> None:
     """Adds the two flags, of which at most one may be given."""
     group = parser.add_mutually_exclusive_group(required=required)
-    group.add_argument("--workdir", type=Path, metavar="DIR", help="a finished training run")
+    group.add_argument("--workdir", type=user_path, metavar="DIR", help="a finished training run")
     group.add_argument(
         "--encoder",
         metavar="NAME",
@@ -26,8 +27,7 @@ def load_embedder(arguments: argparse.Namespace) -> "Embedder":
     if arguments.workdir is not None:
         from protodiff_jax import training
 
-        model = training.load_model(arguments.workdir)
-        return model.embedder(model.default)
+        return training.load_model(arguments.workdir).embedder()
     from protodiff_jax import hub
 
     name = hub.DEFAULT_ENCODER if arguments.encoder is None else arguments.encoder

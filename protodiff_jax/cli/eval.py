@@ -4,10 +4,10 @@ import argparse
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from protodiff_jax.cli import encoder_flags
+from protodiff_jax.cli.paths import check_output, user_path
 from protodiff_jax.errors import UserError, choose
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 SETTINGS = ("inductive", "transductive", "semi-supervised")
 MOST_EPISODES = 1_000_000
 _POOL = 5
-_OMNIGLOT_QUERIES = 5
+_QUERIES_IN_GROUPS = 5  # Omniglot's classes have only 20 examples.
 
 
 def _number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--split", default="test", metavar="NAME", help="[test]")
     add("--way", type=_number(int, 2), help="classes in an episode [5]")
     add("--shot", type=_number(int, 1), help="labelled examples of each class [1]")
-    add("--query", type=_number(int, 1), help="queries of each class [15; 5 on Omniglot]")
+    add("--query", type=_number(int, 1), help="queries of each class [15; 5 for grouped classes]")
     add("--episodes", type=_number(int, 2, MOST_EPISODES), help="[2000]")
     add("--setting", choices=SETTINGS, help="what a method may see beyond the support [inductive]")
     add("--pool", type=_number(int, 1), help=f"semi-supervised: unlabelled a class [{_POOL}]")
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--imbalance", type=_number(float, 0.001), metavar="ALPHA", help="Dirichlet query shares")
     add("--method", metavar="NAME,...", help="[every method that applies]")
     add("--seed", type=_number(int, 0, 2**31 - 1), help="[0]")
-    add("--out", type=Path, metavar="FILE.json", help="per-episode scores go beside it")
+    add("--out", type=user_path, metavar="FILE.json", help="per-episode scores go beside it")
     parser.set_defaults(overrides=[])
 
 
@@ -68,15 +68,14 @@ def run(arguments: argparse.Namespace) -> None:
     overrides = parse_overrides(arguments.overrides)
     if overrides and not arguments.workdir:
         raise UserError("--config.KEY=VALUE applies to a --workdir, and not to an --encoder.")
-    if arguments.out and arguments.out.is_dir():
-        raise UserError(f"{arguments.out} is a folder. Give --out the name of a file to write.")
+    check_output(arguments.out, arguments.data)
     model = load_model(arguments.workdir, overrides) if arguments.workdir else None
     config = model.config if model else from_flat({"encoder.name": arguments.encoder})
     dataset = data.open_dataset(arguments.data, arguments.splits)
     split = choose(dataset.splits, arguments.split, f"split of {arguments.data}")
     usual = build.test_spec(config)
     if model is None and split.groups is not None:
-        usual = dataclasses.replace(usual, query=_OMNIGLOT_QUERIES)
+        usual = dataclasses.replace(usual, query=_QUERIES_IN_GROUPS)
     setting = arguments.setting or ("semi-supervised" if usual.unlabelled else "inductive")
     spec = _episode_spec(arguments, usual, setting, has_groups=split.groups is not None)
     if limit := config.data.examples_per_class:
@@ -119,9 +118,6 @@ def _select(trained: Mapping[str, "Method"], setting: str, names: str | None) ->
         reads = setting != "inductive" and method.unlabelled != "ignored"
         return reads and (own is None or own.unlabelled == "ignored")
 
-    def applies(method: "Method") -> bool:
-        return setting != "inductive" or method.unlabelled != "required"
-
     if names is None:
         free = [
             method
@@ -132,7 +128,7 @@ def _select(trained: Mapping[str, "Method"], setting: str, names: str | None) ->
     chosen = []
     for name in dict.fromkeys(name.strip() for name in names.split(",")):
         method = choose({**METHODS, **trained}, name, "method")
-        if not applies(method):
+        if setting == "inductive" and method.unlabelled == "required":
             raise UserError(
                 f"{name} needs unlabelled examples. "
                 "Add --setting=transductive or --setting=semi-supervised."

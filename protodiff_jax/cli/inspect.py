@@ -5,7 +5,7 @@ import json
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
-from protodiff_jax.errors import UserError
+from protodiff_jax.errors import UserError, counted
 
 if TYPE_CHECKING:
     from protodiff_jax.data import Dataset, Split
@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """Prints the layout, the classes and their sizes, and the examples that are in two splits."""
     from protodiff_jax.data import open_dataset
+    from protodiff_jax.reporting.tables import printable
 
     dataset = open_dataset(arguments.data, arguments.splits)
     total = sum(len(split.labels) for split in dataset.splits.values())
@@ -44,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
         "duplicates": _duplicates(dataset),
     }
     text = json.dumps(summary, indent=2) if arguments.json else "\n".join(_lines(summary))
-    print(text.encode(errors="replace").decode())  # File names need not be valid UTF-8.
+    print(printable(text))
 
 
 def _check_images(dataset: "Dataset") -> None:
@@ -93,12 +94,14 @@ def _lines(summary: dict[str, Any]) -> list[str]:
     for name, split in summary["splits"].items():
         sizes = split["class_sizes"]
         fewest, most = min(sizes.values()), max(sizes.values())
-        groups = f" in {split['groups']} groups" if split["groups"] else ""
-        kind = f"vectors of length {split['dimensions']}" if split["dimensions"] else "images"
+        classes = counted(len(sizes), "class")
+        groups = f" in {counted(split['groups'], 'group')}" if split["groups"] else ""
+        examples = counted(split["examples"], "vector" if split["dimensions"] else "image")
+        length = f" of length {split['dimensions']}" if split["dimensions"] else ""
         each = f"{fewest}" if fewest == most else f"{fewest} to {most}"
         lines += [
             "",
-            f"{name}: {len(sizes)} classes{groups}, {split['examples']} {kind}, {each} a class",
+            f"{name}: {classes}{groups}, {examples}{length}, {each} a class",
             *_first([f"{size:8}  {label}" for label, size in sizes.items()]),
         ]
     copies = ["  " + " = ".join(copy["path"] for copy in found) for found in summary["duplicates"]]

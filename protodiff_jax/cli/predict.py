@@ -5,7 +5,8 @@ import logging
 from pathlib import Path
 
 from protodiff_jax.cli import encoder_flags
-from protodiff_jax.errors import UserError
+from protodiff_jax.cli.paths import check_output, user_path
+from protodiff_jax.errors import UserError, counted
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--out", "FILE.csv", False, "where the labels go (default: standard output)"),
         ("--report", "FILE.html", False, "also write a page of thumbnails, least certain first"),
     ):
-        parser.add_argument(flag, metavar=metavar, required=required, help=meaning, type=_path)
+        parser.add_argument(flag, metavar=metavar, required=required, help=meaning, type=user_path)
     parser.add_argument(
         "--method",
         metavar="NAME",
@@ -35,12 +36,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="answer 'unknown' for an image unlike every class, at the cost of this share of the "
         "others (0.05 if no share is given)",
     )
-
-
-def _path(text: str) -> Path:
-    if not text:
-        raise argparse.ArgumentTypeError("the path is empty")
-    return Path(text).expanduser()
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -73,18 +68,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _check_flags(arguments: argparse.Namespace) -> None:
-    from protodiff_jax.data.folders import IMAGE_SUFFIXES
-
     if arguments.unknown is not None and not 0 < arguments.unknown < 1:
         raise UserError(f"--unknown is {arguments.unknown}. Give a share between 0 and 1.")
     outputs = [path for path in (arguments.out, arguments.report) if path]
     for path in outputs:
-        if path.is_dir():
-            raise UserError(f"{path} is a folder. Give the name of a file to write.")
-        if path.name.lower().endswith(IMAGE_SUFFIXES):
-            raise UserError(
-                f"{path} is an image's name. Give a .csv to --out, a .html to --report."
-            )
+        check_output(path)
     if len({path.resolve() for path in outputs}) < len(outputs):
         raise UserError("--out and --report name the same file. Give each its own.")
 
@@ -103,7 +91,6 @@ def _list_support(folder: Path) -> dict[str, list[Path]]:
         if not images:
             raise UserError(f"The class {folder / name} has no images. Add some, or remove it.")
     if loose := [entry.name for entry in folders.entries(folder) if folders.is_image(entry)]:
-        logger.warning(
-            "Left out %d images in no class folder, such as %s.", len(loose), folder / loose[0]
-        )
+        count = counted(len(loose), "image")
+        logger.warning("Left out %s in no class folder, such as %s.", count, folder / loose[0])
     return classes

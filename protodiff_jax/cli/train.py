@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from protodiff_jax.cli.paths import user_path
 from protodiff_jax.cli.pod import add_pod_arguments, joined
 
 
@@ -12,10 +13,10 @@ def add_experiment_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", required=True, metavar="FILE_OR_NAME[:VARIANT,...]")
     parser.add_argument("--data", help="default: $PROTODIFF_DATA/<dataset>, else data/<dataset>")
     parser.add_argument("--splits", help="a folder of train, val and test class lists")
-    parser.add_argument("--workdir", type=Path, help="default: runs/<config>[-<variant>]")
+    parser.add_argument("--workdir", type=user_path, help="default: runs/<config>[-<variant>]")
     parser.add_argument(
         "--reuse",
-        type=Path,
+        type=user_path,
         action="append",
         default=[],
         metavar="WORKDIR",
@@ -29,12 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_experiment_arguments(parser)
     parser.add_argument("--test-data", help="for a cross-domain config: the data to test on")
     parser.add_argument(
-        "--profile", type=Path, metavar="DIR", help="write a trace of five steps of each stage"
+        "--profile", type=user_path, metavar="DIR", help="write a trace of five steps of each stage"
     )
     add_pod_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Runs or resumes the experiment, and prints its results."""
     from protodiff_jax.configuration import load_request
 
     request = load_request(arguments.config, arguments.overrides)

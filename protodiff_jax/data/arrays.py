@@ -29,7 +29,7 @@ def text_column(values: Any, count: int, path: Path, what: str) -> list[str]:
     if isinstance(values, np.ndarray) and values.shape in ((count,), (count, 1)):
         values = values.ravel().tolist()
     if not isinstance(values, list | tuple) or len(values) != count:
-        raise UserError(f"{path} should have one of `{what}` for each of its {count} examples.")
+        raise UserError(f"{path} needs one of `{what}` for each of its examples, {count} in all.")
     if any(value is None or (isinstance(value, float) and np.isnan(value)) for value in values):
         raise UserError(f"{path} has gaps in `{what}`. Fill them in, or drop those examples.")
     return [as_text(value) for value in values]

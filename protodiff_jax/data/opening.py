@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import NoReturn
 
 from protodiff_jax.data.archives import is_archive, unpack
 from protodiff_jax.data.catalogue import missing_message, name_from_path
@@ -9,12 +10,13 @@ from protodiff_jax.data.class_lists import apply_class_lists, choose_class_lists
 from protodiff_jax.data.dataset import Dataset
 from protodiff_jax.data.downloads import check_download
 from protodiff_jax.data.examples import HELD_OUT, Parts, make_split
-from protodiff_jax.data.folders import files_at, subfolders, walk_images
+from protodiff_jax.data.folders import entries, files_at, is_image, subfolders, walk_images
 from protodiff_jax.data.glyphs import read_glyphs
 from protodiff_jax.data.layouts import LAYOUTS, tfds
 from protodiff_jax.data.split_names import SPLITS
 from protodiff_jax.data.split_rules import SPLIT_RULES
 from protodiff_jax.errors import UserError
+from protodiff_jax.files import is_url
 
 _MOST_WRAPPERS = 6
 
@@ -39,6 +41,10 @@ def open_dataset(
     24
     """
     path = os.fspath(path)
+    if not path:
+        raise UserError(f"{flag} is empty. Give a folder or a file.")
+    if is_url(path):
+        raise UserError(f"{path} is not a local path. Copy it to a disk, and give that as {flag}.")
     if path.partition(":")[0] == "glyphs":
         name, layout, parts = "glyphs", "built-in glyphs", read_glyphs(path)
     else:
@@ -48,7 +54,7 @@ def open_dataset(
         else:
             root = Path(os.path.expanduser(path))
             name = name or name_from_path(root)
-        if not path or not os.path.exists(root):
+        if not os.path.exists(root):
             raise UserError(missing_message(root, name, flag))
         layout, parts = _recognise(root) or _refuse(root, name, flag)
     if splits:
@@ -105,14 +111,19 @@ def _recognise_packed(path: Path, archives: list[Path]) -> tuple[str, Parts] | N
     }
 
 
-def _refuse(path: Path, name: str, flag: str) -> tuple[str, Parts]:
+def _refuse(path: Path, name: str, flag: str) -> NoReturn:
+    hint = ""
     if path.is_file():
         check_download(path)
+        hint = " A file is known by its name, so give an archive its ending, such as .zip."
     elif path.is_dir() and not files_at(path) and not next(walk_images(path), None):
         raise UserError(missing_message(path, name, flag))
+    elif path.is_dir() and any(map(is_image, entries(path))):
+        hint = " It holds images and no class folders: the folder above it may be the one."
     raise UserError(
-        f"{path} is in no layout that protodiff knows. Give one folder of images for each class, "
-        "an archive of those, a path,label table or .npz features; docs/data.md lists the others."
+        f"{path} is in no layout that protodiff knows.{hint} Give one folder of images for each "
+        "class, a zip or tar of those, a path,label table in CSV, or .npz features; docs/data.md "
+        "lists the others."
     )
 
 

@@ -38,9 +38,9 @@ def by_split(paths: Iterable[Path], pattern: str) -> dict[str, Path]:
     return {split: found[split] for split in SPLITS if split in found}
 
 
-def named_split(name: str, path: object) -> str:
-    """The split that a cell of the file at `path` spells."""
+def named_split(name: str, place: object) -> str:
+    """The split that a cell spells. `place` is where the cell is, for the message."""
     split = SPELLINGS.get(name.lower())
     if split is None:
-        raise UserError(f"{path} names the split {name[:40]!r}. Use train, val or test.")
+        raise UserError(f"{place} names the split {name[:40]!r}. Use train, val or test.")
     return split

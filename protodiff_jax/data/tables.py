@@ -39,9 +39,10 @@ class Table(NamedTuple):
         """A row's cells in the columns asked for, none of which may be empty."""
         for key in self.keys:
             if not row.cells.get(key):
+                header = next(header for header in self.headers if plain(header) == key)
                 raise UserError(
-                    f"Line {row.line} of {self.path} has no {key}. Fill it in or remove the line; "
-                    "if it is the last, the file may be cut off."
+                    f"Line {row.line} of {self.path} has no {header}. Fill it in or remove the "
+                    "line; if it is the last, the file may be cut off."
                 )
         return [row.cells[key] for key in self.keys]
 

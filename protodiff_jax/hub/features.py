@@ -7,7 +7,8 @@ those keys, so a second run decodes nothing either.
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,18 +25,29 @@ from protodiff_jax.hub.embedder import Embedder
 CHUNK = 128
 _KEY_BYTES = hashlib.sha256().digest_size
 
+logger = logging.getLogger(__name__)
+
 
 def embed_files(embedder: Embedder, files: Sequence[Path | Image.Image]) -> np.ndarray:
     """float32 features `[file, dim]` of image files or RGB images. A broken one is a UserError."""
     return np.concatenate([features for _, features in stream_files(embedder, files)])
 
 
+def embed_readable(embedder: Embedder, files: Sequence[Path]) -> tuple[list[Path], np.ndarray]:
+    """Those of the files that can be read, and their features. One at least must be."""
+    chunks = list(stream_files(embedder, files, skip_broken=True))
+    if not chunks:
+        raise UserError("No image could be read. Replace the files named above.")
+    readable = [file for part, _ in chunks for file in part]
+    return readable, np.concatenate([features for _, features in chunks])
+
+
 def stream_files(
-    embedder: Embedder, files: Sequence[Any], on_error: Callable[[UserError], None] | None = None
+    embedder: Embedder, files: Sequence[Any], skip_broken: bool = False
 ) -> Iterator[tuple[list[Any], np.ndarray]]:
     """Yields files and their features, a chunk at a time.
 
-    A file that cannot be read is left out and reported to `on_error`; without one, it raises.
+    With `skip_broken`, a file that cannot be read is left out with a warning; else it raises.
     """
     with contextlib.closing(Cache(embedder.fingerprint)) as cache:
         for chunk in _chunks(files):
@@ -45,9 +57,9 @@ def stream_files(
                     batch.add_image(file) if isinstance(file, Image.Image) else batch.add_file(file)
                     readable.append(file)
                 except UserError as error:
-                    if on_error is None:
+                    if not skip_broken:
                         raise
-                    on_error(error)
+                    logger.warning("Skipped: %s", error)
             if readable:
                 yield readable, batch.finish()
 

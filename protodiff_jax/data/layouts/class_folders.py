@@ -5,7 +5,7 @@ from pathlib import Path
 
 from protodiff_jax.data.examples import UNSPLIT, Example, Parts
 from protodiff_jax.data.folders import entries, is_image, subfolders, walk_images
-from protodiff_jax.errors import UserError
+from protodiff_jax.errors import UserError, counted
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def _has_images(folder: Path) -> bool:
 def read_classes(path: Path) -> list[Example]:
     """The examples of all the class folders in `path`."""
     if loose := [entry.name for entry in entries(path) if is_image(entry)]:
-        logger.warning("Left out %d images that are in no class folder of %s.", len(loose), path)
+        logger.warning("Left out %s in no class folder of %s.", counted(len(loose), "image"), path)
     return [example for folder in subfolders(path) for example in read_class(folder, folder.name)]
 
 

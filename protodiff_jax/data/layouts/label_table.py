@@ -43,7 +43,8 @@ def table_examples(table: Table, folder: Path, split: str = UNSPLIT) -> Parts:
         name, label = table.values(row)
         file = find_image(table, folder, name, label)
         label = composed(label)
-        own = named_split(row.cells["split"], table.path) if "split" in row.cells else split
+        place = f"Line {row.line} of {table.path}"
+        own = named_split(row.cells["split"], place) if "split" in row.cells else split
         if file is None:
             missing.append((row.line, name))
         elif found.setdefault(file, (own, label, row.line))[:2] != (own, label):

@@ -12,7 +12,7 @@ from protodiff_jax.data.downloads import reading
 from protodiff_jax.data.examples import UNSPLIT, Example, Parts
 from protodiff_jax.data.extras import import_extra
 from protodiff_jax.data.folders import files_at
-from protodiff_jax.errors import UserError
+from protodiff_jax.errors import UserError, counted
 
 logger = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ def _check_size(shape: tuple[int, ...], path: Path) -> None:
 def _large_classes(examples: list[Example]) -> list[Example]:
     sizes = Counter(example.label for example in examples)
     if small := sum(size < FEWEST_CELLS for size in sizes.values()):
-        logger.info("Left out %d cell types with fewer than %d cells.", small, FEWEST_CELLS)
+        logger.info("Left out %s with under %d cells.", counted(small, "cell type"), FEWEST_CELLS)
     return [example for example in examples if sizes[example.label] >= FEWEST_CELLS]
 
 
@@ -120,7 +120,7 @@ def _name_shared_types(parts: Parts) -> Parts:
     """The benchmark holds out tissues, so one cell type can be a class of several splits."""
     owners = Counter(label for part in parts.values() for label in {each.label for each in part})
     if shared := sum(count > 1 for count in owners.values()):
-        logger.warning("%d cell types occur in the tissues of more than one split.", shared)
+        logger.warning("The tissues of different splits share %s.", counted(shared, "cell type"))
     return {
         split: [
             each._replace(label=f"{each.label} ({split})") if owners[each.label] > 1 else each
