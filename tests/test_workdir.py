@@ -17,8 +17,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 from benchmarks.soak import outcome
 from protodiff_jax import FewShotClassifier, files, sources, training
 from protodiff_jax.configuration import flatten, load_request
+from protodiff_jax.data.split_names import SPLITS
 from protodiff_jax.errors import UserError
-from protodiff_jax.training import checkpoints, locks
+from protodiff_jax.training import checkpoints, features, locks
+from protodiff_jax.training import trained as trained_models
 from protodiff_jax.training.workdir import Workdir
 
 WEIGHTS = {"params": {"w": np.arange(600, dtype=np.float32), "b": np.float32(2)}}
@@ -259,3 +261,38 @@ def test_a_run_in_a_bucket_resumes_and_equals_one_on_a_disk(tmp_path):
     assert (tmp_path / "checkpoints/pretrain/8.zip").is_file()
     assert (tmp_path / "report.html").is_file()
     assert list(tmp_path.glob("events/pretrain/events.out.tfevents.*"))
+
+
+SWEEP = """
+from protodiff_jax.ablation import Ablation, Row
+from protodiff_jax.configs import base
+
+def get_config():
+    config = base.get_config()
+    base.smoke(config)
+    config.encoder.update(name="mlp", widths=(8,), frozen=True)
+    config.methods = ("meta_baseline",)
+    return {"one": Ablation("One", config, [Row("trained")], shots=(1,))}
+"""
+
+
+def test_sweep_report_and_eval_work_in_a_bucket(cli, bucket, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("sweep.py").write_text(SWEEP)
+    labels = np.repeat(np.arange(15), 20)
+    vectors = np.random.default_rng(0).normal(size=(300, 10))
+    np.savez("data.npz", features=vectors, labels=labels, splits=np.repeat(SPLITS, 100))
+
+    def run(command, workdir, *flags):
+        status, _, log = cli(command, f"--workdir={workdir}", "--data=data.npz", *flags)
+        assert status == 0, log
+
+    run("sweep", bucket, "--config=sweep.py", "--seeds=0")
+    run("report", bucket)
+    (trained,) = bucket.glob("runs/*")
+    # The sweep has cached the frozen encoder's features, so nothing is encoded again.
+    monkeypatch.setattr(features, "batch_encoder", lambda *_: refuse)
+    monkeypatch.setattr(trained_models, "batch_encoder", refuse)
+    run("eval", trained, f"--out={bucket}/eval.json")
+    assert all((bucket / name).is_file() for name in ("one.md", "report.html", "eval.json"))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["data.npz", "sweep.py"]
