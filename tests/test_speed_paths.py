@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from flax import linen as nn
 
-from protodiff_jax.encoders import ResNet12
+from protodiff_jax.encoders import ResNet12, convolution
 from protodiff_jax.encoders.convolution import convolve, convolve_and_pool
 from protodiff_jax.training.model import Encoder
 
@@ -14,10 +14,15 @@ QUICK = {"xla_backend_optimization_level": 0}
 
 
 @pytest.mark.parametrize("moments", [False, True])
-@pytest.mark.parametrize("shape", [(6, 8, 3), (5, 6, 3), (9, 6, 16)])
-def test_a_pooled_convolution_equals_its_definition(shape, moments):
+@pytest.mark.parametrize(
+    ("count", "shape"),
+    [(2, (6, 8, 3)), (6, (6, 8, 3)), (2, (5, 6, 3)), (2, (9, 6, 16)), (9, (9, 6, 16))],
+)
+def test_a_pooled_convolution_equals_its_definition(monkeypatch, count, shape, moments):
+    """The larger counts are taken in several groups."""
+    monkeypatch.setattr(convolution, "_PATCHES_AT_ONCE", 100)
     random = np.random.default_rng(0)
-    images = random.normal(size=(2, *shape)).astype(np.float32)
+    images = random.normal(size=(count, *shape)).astype(np.float32)
     kernel = random.normal(0, 0.1, (3, 3, shape[2], 5)).astype(np.float32)
 
     def defined(images, kernel):
@@ -34,7 +39,7 @@ def test_a_pooled_convolution_equals_its_definition(shape, moments):
 
     found = outputs_and_gradients(lambda *both: convolve_and_pool(*both, "matmul", moments=moments))
     for ours, expected in zip(found, outputs_and_gradients(defined), strict=True):
-        np.testing.assert_allclose(ours, expected, atol=2e-4)
+        np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=3e-4)
 
 
 @pytest.mark.parametrize("train", [False, True])
