@@ -20,8 +20,7 @@ from ml_collections import ConfigDict
 
 from benchmarks import torch_peers, workloads
 from benchmarks.workloads import CONV4, Steps, Work, configured, generated_pool, seconds
-from protodiff_jax import diffusion
-from protodiff_jax.cli import keep_freed_memory
+from protodiff_jax import cores, diffusion, heap
 from protodiff_jax.episodes import EpisodeSpec, index_classes
 from protodiff_jax.evaluation.scores import draw_episodes, score_episodes
 from protodiff_jax.files import write_json
@@ -233,7 +232,8 @@ def main() -> None:
     parser.add_argument("--cpu-time", action="store_true", help="for one core of a busy machine")
     arguments = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
-    keep_freed_memory()
+    heap.keep_freed_memory()
+    cores.make_devices()
     clock = time.process_time if arguments.cpu_time else time.perf_counter
     # torch.compile builds its kernels with the system's C++ compiler.
     bench = Bench(arguments.rounds, clock, not arguments.eager and bool(shutil.which("g++")))

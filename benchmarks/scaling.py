@@ -17,9 +17,9 @@ import numpy as np
 
 from benchmarks import workloads
 from benchmarks.workloads import Work, configured
-from protodiff_jax.cli import keep_freed_memory
 from protodiff_jax.episodes import EpisodeSpec, index_classes, make_task
 from protodiff_jax.evaluation.scores import draw_episodes, score_episodes
+from protodiff_jax.heap import keep_freed_memory
 from protodiff_jax.training import build
 from protodiff_jax.training.examples import batch_encoder
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from protodiff_jax import sharding
+from protodiff_jax import heap, sharding
 from protodiff_jax.configuration import flatten, from_flat, load_request
 from protodiff_jax.data.dataset import Split
 from protodiff_jax.episodes import Episode
@@ -109,8 +109,9 @@ def medians(
 ) -> dict[str, float]:
     """The median time of each, over rounds in which they take turns. Warm them up first."""
     times: dict[str, list[float]] = {name: [] for name in works}
-    for _ in range(rounds):
-        for name, work in works.items():
-            time.sleep(0.05)  # The other library's threads stop spinning.
-            times[name].append(seconds(work, clock))
+    with heap.holes_plugged():
+        for _ in range(rounds):
+            for name, work in works.items():
+                time.sleep(0.05)  # The other library's threads stop spinning.
+                times[name].append(seconds(work, clock))
     return {name: statistics.median(found) for name, found in times.items()}

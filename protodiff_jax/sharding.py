@@ -1,6 +1,7 @@
 """Spreads work that needs no communication over hosts and their devices."""
 
 import collections
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 from tqdm import tqdm
 
-from protodiff_jax import hosts
+from protodiff_jax import cores, hosts
 
 DEVICE_AXIS = "device"
 _CHUNKS_IN_FLIGHT = 3
@@ -26,9 +27,28 @@ def by_rows(devices: Sequence[Any]) -> NamedSharding:
     return NamedSharding(Mesh(devices, DEVICE_AXIS), PartitionSpec(DEVICE_AXIS))
 
 
+def on_cores() -> bool:
+    """Whether the devices are one CPU's cores. A run's batch sizes are not fitted to those."""
+    return jax.default_backend() == "cpu" and cores.are_devices()
+
+
 def workers() -> list[Any]:
-    """This host's devices that are worth using at once. CPU devices all share the same cores."""
-    return jax.local_devices()[: 1 if jax.default_backend() == "cpu" else None]
+    """This host's devices that are worth using at once. Simulated ones are not."""
+    simulated = jax.default_backend() == "cpu" and not on_cores()
+    return jax.local_devices()[: 1 if simulated else None]
+
+
+def on_workers(function: Callable[..., Array], *static: Any) -> Callable[[Any, Any], Array]:
+    """Compiles `function(*static, shared, rows)`, for each worker to run on its own rows."""
+    return _on_devices(tuple(workers()), function, static)
+
+
+@functools.lru_cache(64)
+def _on_devices(devices: tuple[Any, ...], function: Any, static: tuple[Any, ...]) -> Any:
+    mesh, rows = Mesh(devices, DEVICE_AXIS), PartitionSpec(DEVICE_AXIS)
+    specs: Any = {"in_specs": (PartitionSpec(), rows), "out_specs": rows}
+    bound = functools.partial(function, *static)
+    return jax.jit(jax.shard_map(bound, mesh=mesh, check_vma=False, **specs))
 
 
 def to_workers(tree: Any) -> Any:

@@ -5,16 +5,16 @@ JAX inside `run` only, which keeps `--help` quick.
 """
 
 import argparse
-import ctypes
 import importlib
 import logging
 import os
-import platform
 import re
 import signal
 import sys
 from collections.abc import Sequence
 
+from protodiff_jax import cores, heap
+from protodiff_jax.cli.pod import on_pod
 from protodiff_jax.errors import UserError, choose, suggestion
 from protodiff_jax.files import cache_dir
 
@@ -66,7 +66,9 @@ def _run(words: list[str]) -> None:
         arguments, rest = parser.parse_known_args(words)
         arguments.overrides = rest
     _log_to_stderr()
-    keep_freed_memory()
+    heap.keep_freed_memory()
+    if not on_pod(arguments):
+        cores.make_devices()
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir("compiled")))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     command.run(arguments)
@@ -92,11 +94,3 @@ def _log_to_stderr() -> None:
     logger.handlers = [logging.StreamHandler(sys.stderr)]
     logger.setLevel(logging.INFO)
     logger.propagate = False
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc from unmapping XLA's scratch memory after each step, and faulting it in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(option, value)

@@ -30,14 +30,19 @@ def add_pod_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--host-index", type=int, metavar="I", help="and this one's, from 0")
 
 
+def on_pod(arguments: argparse.Namespace) -> bool:
+    """Whether any of those flags was given."""
+    given = (vars(arguments).get(name) for name in ("coordinator", "hosts", "host_index"))
+    return vars(arguments).get("distributed", False) or any(each is not None for each in given)
+
+
 @contextlib.contextmanager
 def joined(arguments: argparse.Namespace) -> Iterator[None]:
     """Joins the other hosts, if the flags ask for that, and never waits for ever on a dead one."""
-    explicit = (arguments.coordinator, arguments.hosts, arguments.host_index)
-    if not arguments.distributed and explicit == (None, None, None):
+    if not on_pod(arguments):
         yield
         return
-    _initialize(*explicit)
+    _initialize(arguments.coordinator, arguments.hosts, arguments.host_index)
     from protodiff_jax import hosts
 
     try:

@@ -10,6 +10,7 @@ from filelock import FileLock
 from PIL import Image, ImageOps
 from tqdm import tqdm
 
+from protodiff_jax import cores
 from protodiff_jax.data.dataset import Split
 from protodiff_jax.errors import UserError
 from protodiff_jax.files import cache_dir
@@ -70,8 +71,7 @@ def load_pixels(split: Split, pixels: Pixels) -> np.ndarray:
 
 def worker_count() -> int:
     """How many threads to read with: one for each core that this process may use, up to 16."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, 16)
+    return min(cores.available(), 16)
 
 
 def _decode_into(path: Path, split: Split, pixels: Pixels) -> None:

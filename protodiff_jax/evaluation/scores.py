@@ -19,7 +19,7 @@ from protodiff_jax.prototypes import accuracy
 # The episodes that a device scores at once hold at most about so many feature values. On a CPU
 # fewer are faster, since they stay in its cache, unless the method has as many weights to read.
 _VALUES_AT_ONCE = 4_000_000
-_VALUES_IN_CACHE = 400_000
+_VALUES_IN_CACHE = 200_000
 _EPISODES_AT_ONCE = 50
 
 
@@ -49,7 +49,7 @@ def score_episodes(
     seed: int = 0,
     transductive: bool = False,
 ) -> np.ndarray:
-    """The accuracy on each episode, in percent. Hosts and their accelerators share the work.
+    """The accuracy on each episode, in percent. Hosts and their devices share the work.
 
     Weights that `method` holds in a `jax.tree_util.Partial` can change without recompilation.
     """
@@ -82,10 +82,10 @@ def _scorer(
     weights = sum(np.size(leaf) for leaf in jax.tree.leaves(functions))
     most = _episodes_at_once(episodes, np.shape(features)[1], weights)
     # A chunk is a few groups, taken in turn. Equal ones leave little padding.
-    groups = _EPISODES_AT_ONCE // most if len(sharding.workers()) == 1 else 1
-    groups = min(groups, math.ceil(total / most))
-    size = groups * math.ceil(total / math.ceil(total / (groups * most)) / groups)
-    score = functools.partial(_score, spec, transductive, groups, *shared)
+    share = math.ceil(total / len(sharding.workers()))
+    groups = min(_EPISODES_AT_ONCE // most, math.ceil(share / most))
+    size = groups * math.ceil(share / math.ceil(share / (groups * most)) / groups)
+    score = functools.partial(sharding.on_workers(_score, spec, transductive, groups), shared)
 
     def score_first(count: int) -> np.ndarray:
         rows = np.arange(count), jax.tree.map(lambda array: array[:count], episodes)
@@ -104,17 +104,15 @@ def _episodes_at_once(episodes: Episode, dim: int, weights: int) -> int:
     return min(_EPISODES_AT_ONCE, max(1, room // (examples * max(dim, examples))))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _score(
     spec: EpisodeSpec,
     transductive: bool,
     groups: int,
-    fit: Partial,
-    score: Partial,
-    features: Array,
-    seed: int,
+    shared: tuple[Partial, Partial, Array, int],
     chunk: tuple[Array, Episode],
 ) -> Array:
+    fit, score, features, seed = shared
+
     def score_one(key: PRNGKeyArray, episode: Episode) -> Array:
         queries = features[episode.query]
         unlabelled = queries if transductive else features[episode.unlabelled]

@@ -13,8 +13,6 @@ from protodiff_jax.data.dataset import Split
 from protodiff_jax.episodes import labelled_counts
 from protodiff_jax.training.model import Encoder, Weights
 
-_encode = jax.jit(Encoder.encode, static_argnums=0)
-
 
 @dataclass(frozen=True, eq=False)
 class Pool:
@@ -95,8 +93,7 @@ def batch_encoder(encoder: Encoder, weights: Weights) -> Callable[[np.ndarray], 
     def encode(examples: np.ndarray) -> np.ndarray:
         if not needed["encoder"]:
             return np.asarray(examples, np.float32)
-        return sharding.map_rows(
-            functools.partial(_encode, encoder, weights), examples, size, "Encoding"
-        )
+        chunk = functools.partial(sharding.on_workers(Encoder.encode, encoder), weights)
+        return sharding.map_rows(chunk, examples, size, "Encoding")
 
     return encode

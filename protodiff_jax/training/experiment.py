@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from protodiff_jax import data, hosts
+from protodiff_jax import data, hosts, sharding
 from protodiff_jax.configuration import Request, flatten
 from protodiff_jax.errors import UserError
 from protodiff_jax.evaluation import results
@@ -186,7 +186,7 @@ def _describe(
 
 
 def _round_up(key: str, size: int) -> int:
-    devices = jax.device_count()
+    devices = 1 if sharding.on_cores() else jax.device_count()
     rounded = -(-size // devices) * devices
     if rounded != size:
         logger.info("Rounding %s up from %d to %d, for %d devices.", key, size, rounded, devices)

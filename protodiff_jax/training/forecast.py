@@ -1,13 +1,13 @@
 """Tells a user with no accelerator how long a large experiment would take."""
 
 import logging
-import os
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
+from protodiff_jax.cores import available
 from protodiff_jax.training import build
 
 # What one core of the machine in docs/results.md sustains in training, with some rounding.
@@ -37,7 +37,7 @@ def cpu_hours(config: ConfigDict, cores: int) -> float:
 
 def warn_if_slow(config: ConfigDict) -> None:
     """Logs the estimate if it is long."""
-    cores = os.cpu_count() or 1
+    cores = available()
     if (
         jax.default_backend() == "cpu"
         and (hours := cpu_hours(config, cores)) > _HOURS_WORTH_A_WARNING

@@ -38,7 +38,8 @@ class Loader:
     """
 
     def __init__(self, values: np.ndarray, size: int) -> None:
-        self.devices = hosts.devices()
+        # On vectors a step is mostly the weights' update, which every core would repeat.
+        self.devices = hosts.devices()[: 1 if sharding.on_cores() and values.ndim == 2 else None]
         while hosts.count() == 1 and size % len(self.devices):
             self.devices.pop()
         parts = np.arange(size).reshape(math.gcd(size, len(self.devices)), -1)

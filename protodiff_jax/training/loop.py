@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from protodiff_jax import hosts, sharding
+from protodiff_jax import heap, hosts, sharding
 from protodiff_jax.errors import UserError
 from protodiff_jax.training import checkpoints
 from protodiff_jax.training.events import Events
@@ -63,7 +63,8 @@ def run_stage(
     run = _Run(stage, folder, events)
     start, tracing = run.saved_step, contextlib.ExitStack()
     bar = tqdm(desc=stage.name, total=stage.steps, initial=start, unit="step")
-    with bar, stop_requests() as requests, ThreadPoolExecutor(1) as loader, tracing:
+    compiled = contextlib.ExitStack()
+    with bar, stop_requests() as requests, ThreadPoolExecutor(1) as loader, tracing, compiled:
         if not run.record["validation"]:
             run.validate(0)
         upcoming = loader.submit(stage.batch, start)
@@ -72,6 +73,8 @@ def run_stage(
                 tracing.enter_context(_trace(profile))
             batch, upcoming = upcoming.result(), loader.submit(stage.batch, step)
             run.advance(batch)
+            if step == start + 1:
+                compiled.enter_context(heap.holes_plugged())
             if step - start == PROFILED_STEPS[-1]:
                 jax.block_until_ready(run.state)
                 tracing.close()
