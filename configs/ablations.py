@@ -1,7 +1,7 @@
 """The papers' ablations, for `protodiff sweep --config=configs/ablations.py:NAME[,VARIANT]`.
 
 NAME is one or more entries of `ABLATIONS`, or `all` for the ProtoDiff paper's table. The variants
-are `cpu`, `smoke` and `paper`. protodiff_jax/published.py has the papers' figures, and
+are `cpu`, `dinov2`, `smoke` and `paper`. protodiff_jax/published.py has the papers' figures, and
 docs/ablations.md has ours. To add an ablation, add a function and its entry.
 """
 
@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from protodiff_jax import published
 from protodiff_jax.ablation import Ablation, Row
-from protodiff_jax.configs import base, imp_omniglot_semi, mini_1shot
+from protodiff_jax.configs import base, imp_omniglot_semi, mini_1shot, mini_dinov2
 from protodiff_jax.errors import UserError, choose
 
 Entry = Callable[[str], Ablation]
@@ -36,15 +36,26 @@ def cpu(config: ConfigDict) -> None:
     config.evaluation.update(episodes=600, validation_episodes=300)
 
 
+def dinov2(config: ConfigDict) -> None:
+    """`cpu` on DINOv2's features. It needs no stage 1, and its rows differ by more."""
+    cpu(config)
+    mini_dinov2.cpu(config)
+    config.pretrain.steps = 0
+    config.episodic.keep_start = False
+
+
+_VARIANTS = mini_1shot.VARIANTS | {"cpu": cpu, "dinov2": dinov2}
+
+
 def _seeds(variants: str) -> tuple[int, ...]:
-    return (0,) if {"cpu", "smoke"} & {*variants.split(",")} else (0, 1, 2)
+    return (0,) if {"cpu", "dinov2", "smoke"} & {*variants.split(",")} else (0, 1, 2)
 
 
 def on_mini(title: str, rows: Sequence[Row], reference: str = "", **options: Any) -> Entry:
     """Rows that change `mini_1shot`, at 1 and 5 shots."""
 
     def entry(variants: str) -> Ablation:
-        config = base.with_variants(base.get_config(), variants, mini_1shot.VARIANTS | {"cpu": cpu})
+        config = base.with_variants(base.get_config(), variants, _VARIANTS)
         return Ablation(title, config, rows, reference, (1, 5), _seeds(variants), **options)
 
     return entry
@@ -191,7 +202,7 @@ def _with_published(name: str, ablation: Ablation) -> Ablation:
 def get_config(words: str = "") -> dict[str, Ablation]:
     groups = {name: [name] for name in ABLATIONS} | {"all": list(PROTODIFF_TABLE)}
     given = [word for word in words.split(",") if word]
-    variants = [word for word in given if word in ("smoke", *mini_1shot.VARIANTS)]
+    variants = [word for word in given if word in ("smoke", *_VARIANTS)]
     asked = [choose(groups, word, "ablation") for word in given if word not in variants]
     if not asked:
         raise UserError(f"Name an ablation, as in ablations.py:layers,cpu: {', '.join(groups)}.")
