@@ -3,6 +3,8 @@
 import csv
 import json
 import re
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -148,3 +150,28 @@ def test_labels_stay_text_in_every_format(tmp_path):
     assert [len(re.findall(r"(?<!\\)\|", line)) for line in lines] == [4, 4, 4]
     line = r"a\textbar{}b \& \$\textbackslash{}x\$ 5\% & 55.00 $\pm$ 63.53 & 1.00 \\"
     assert line in (tmp_path / "t.tex").read_text(encoding="utf-8").splitlines()
+
+
+@pytest.mark.parametrize("packages", ["booktabs", "booktabs,graphicx"])
+def test_the_latex_compiles_and_fits_the_page(tmp_path, packages):
+    if not shutil.which("pdflatex"):
+        pytest.skip("LaTeX: pdflatex is not on PATH")
+    labels = ["β = 0.1", "λ −1 ± 2 †", "a_b 5% & #", "[x] *y", 'α Δ ε ≤ ᾱ × é "q"', r"\x{$~^<|>"]
+    seeds = [scored("a", 50, 60) | {"untrained": True}, scored("b", 40, 45)]
+    row = sweep.summarise(seeds, [scored("a", 60, 71), scored("b", 50, 56)]) | {"published": 66.6}
+    rows = [
+        row | {"setting": label, "series": series, "shot": shot}
+        for shot in (1, 5)
+        for series in ("paper's sampler", "default sampler")
+        for label in labels
+    ]
+    result = {"title": "Threshold λ", "dataset": "a_b", "split": "test", "way": 5, "encoder": "e"}
+    result |= {"frozen": True, "seeds": [0, 1], "reference": "β = 0.1", "rows": rows}
+    table = ablations.latex(result)
+    assert "$-$10.50" in table and r"`$\beta$ = 0.1'" in table
+    start = rf"\documentclass{{article}}\usepackage{{{packages}}}\begin{{document}}"
+    (tmp_path / "t.tex").write_text(f"{start}\n{table}\\end{{document}}\n", encoding="utf-8")
+    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "t.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, errors="replace", check=False)
+    assert done.returncode == 0, done.stdout
+    assert "graphicx" not in packages or "Overfull" not in done.stdout

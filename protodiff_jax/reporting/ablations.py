@@ -1,6 +1,7 @@
 """An ablation's results as Markdown, CSV, LaTeX and a plot."""
 
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ _CSV_COLUMNS = (
     *("setting", "series", "method", "shot", "accuracy", "ci95", "gain", "gain_ci95"),
     *("seed_sd", "episodes", "ms", "cpu_ms", "untrained", "published"),
 )
+_AFTER_ACCURACY = ("Gain", "SD of seeds", "ms a task", "Paper")
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -27,11 +29,21 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "|": r"\textbar{}",
     "[": "{[}",
     "*": "{*}",
+    '"': r"\texttt{\char34}",
     "±": r"$\pm$",
     "†": r"$\dagger$",
-    "λ": r"$\lambda$",
-    "σ": r"$\sigma$",
-    "β": r"$\beta$",
+    "−": "$-$",
+    "≤": r"$\leq$",
+    "≥": r"$\geq$",
+    "≈": r"$\approx$",
+    "∞": r"$\infty$",
+    "ᾱ": r"$\bar\alpha$",
+}
+# pdfLaTeX stops at a Greek letter. Those left out here look like Latin ones, and have no command.
+_LATEX |= {
+    letter: f"$\\{name.capitalize() if letter.isupper() else name}$"
+    for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"
+    for name in [unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")]
 }
 
 
@@ -59,9 +71,14 @@ def table(result: Result) -> list[list[str]]:
     ]
     for shot in _distinct(rows, "shot"):
         cells = [_cells(row) for row in rows if row["shot"] == shot]
-        header = (f"{shot}-shot", "Gain", "SD of seeds", "ms a task", "Paper")
+        header = (f"{shot}-shot", *_AFTER_ACCURACY)
         columns += map(list, zip(header, *cells, strict=True))
-    return [*map(list, zip(*(column for column in columns if any(column[1:])), strict=True))]
+    return _without_empty_columns([*map(list, zip(*columns, strict=True))])
+
+
+def _without_empty_columns(lines: list[list[str]]) -> list[list[str]]:
+    columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
+    return [*map(list, zip(*columns, strict=True))]
 
 
 def _cells(row: Result) -> list[str]:
@@ -103,19 +120,50 @@ def markdown(result: Result) -> str:
 
 
 def latex(result: Result) -> str:
-    """A `table` environment, which needs the booktabs package."""
+    """A `table` environment. It needs booktabs. With graphicx, a wide one shrinks to fit."""
 
     def plain(text: str) -> str:
-        return "".join(_LATEX.get(character, character) for character in " ".join(text.split()))
+        text = re.sub(r"(?<!\S)-(?=\d)", "−", " ".join(text.split()))
+        text = "".join(_LATEX.get(character, character) for character in text)
+        return re.sub(r"(?<!\S)'(?=\S)", "`", text)
 
-    cells = table(result)
-    header, *lines = (" & ".join(map(plain, line)) + r" \\" for line in cells)
-    labels = 1 + any(row["series"] for row in result["rows"])
-    alignment = "l" * labels + "r" * (len(cells[0]) - labels)
-    body = [r"\toprule", header, r"\midrule", *lines, r"\bottomrule"]
-    tabular = [rf"\begin{{tabular}}{{{alignment}}}", *body, r"\end{tabular}"]
-    title = rf"\caption{{{plain(caption(result))}}}"
-    return "\n".join([r"\begin{table}", r"\centering", title, *tabular, r"\end{table}", ""])
+    def line(cells: list[str]) -> str:
+        # A dagger hangs in the margin, so that the figures of a column stay in line.
+        return (
+            " & ".join(map(plain, cells)).replace(r" $\dagger$ &", r"\rlap{$^\dagger$} &") + r" \\"
+        )
+
+    # Shots side by side are too wide for a page, so each shot and series is a block of lines.
+    blocks: dict[str, list[int]] = {}
+    for number, row in enumerate(result["rows"]):
+        heading = ", ".join(filter(None, [f"{row['shot']}-shot", row["series"]]))
+        blocks.setdefault(heading, []).append(number)
+    header, *lines = _without_empty_columns(
+        [[result["title"], "Accuracy", *_AFTER_ACCURACY]]
+        + [[row["setting"], *_cells(row)] for row in result["rows"]]
+    )
+    body = []
+    for heading, numbers in blocks.items():
+        title = rf"\multicolumn{{{len(header)}}}{{l}}{{\emph{{{plain(heading)}}}}} \\"
+        body += [r"\midrule", title, *(line(lines[number]) for number in numbers)]
+    alignment = "l".ljust(len(header), "r")
+    return "\n".join(
+        [
+            r"% Needs \usepackage{booktabs}. With graphicx too, a wide table shrinks to fit.",
+            r"\begin{table}",
+            r"\centering",
+            rf"\caption{{{plain(caption(result))}}}",
+            r"\medskip",
+            rf"\sbox0{{\begin{{tabular}}{{{alignment}}}",
+            *(r"\toprule", line(header), *body, r"\bottomrule"),
+            r"\end{tabular}}",
+            r"\ifdim\wd0>\linewidth\ifdefined\resizebox",
+            r"\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi\fi",
+            r"\usebox0",
+            r"\end{table}",
+            "",
+        ]
+    )
 
 
 def plot(result: Result) -> Figure:
@@ -126,13 +174,13 @@ def plot(result: Result) -> Figure:
         row | {"accuracy": row["published"], "ci95": 0} for row in rows if row["published"]
     ]
     panels = {f"{shot}-shot": [row for row in rows if row["shot"] == shot] for shot in shots}
-    panels |= {"The paper's, 1-shot": published} if len(published) > 1 else {}
+    panels |= {"In the paper, 1-shot": published} if len(published) > 1 else {}
     figure, axes = new_figure(1, len(panels), max(3.6, 0.6 * len(settings)), 3.2)
     for panel, (title, shown) in zip(axes[0], panels.items(), strict=True):
         for number, name in enumerate(series):
             shade = GREY if shown is published else colour(number)
             points = [row for row in shown if row["series"] == name]
-            shift = 0.08 * (number - (len(series) - 1) / 2)
+            shift = 0.14 * (number - (len(series) - 1) / 2) * (shown is not published)
             places = [settings.index(row["setting"]) + shift for row in points]
             heights, errors = ([row[key] for row in points] for key in ("accuracy", "ci95"))
             panel.errorbar(places, heights, errors, fmt="o", ms=4, color=shade, label=name)
