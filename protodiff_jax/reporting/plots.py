@@ -11,8 +11,8 @@ from protodiff_jax.reporting.figures import COLOURS, GREY, colour, new_figure
 
 Record = Mapping[str, Any]
 _TITLES = {
-    "validation": "Accuracy on validation classes (%)",
-    "accuracy": "Accuracy in training (%)",
+    "validation": "Validation accuracy (%)",
+    "accuracy": "Training accuracy (%)",
     "vanilla_accuracy": "Under vanilla prototypes (%)",
     "overfitted_accuracy": "Under overfitted prototypes (%)",
     "cross_entropy": "Cross-entropy",
@@ -68,6 +68,8 @@ def curves_chart(records: Mapping[str, Record], only: Sequence[str] = ()) -> Fig
                 kept = records[label]["best_step"]
                 panel.plot(kept, dict(points)[kept], "o", color=colours[label])
         panel.set(title=_TITLES.get(metric, metric.replace("_", " ").capitalize()), xlabel="Step")
+        if metric == "validation" or metric.endswith("accuracy"):
+            panel.set_ylim(top=min(panel.get_ylim()[1], 100.5))
         panel.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
     handles = [Line2D([], [], color=each) for each in colours.values()]
     figure.legend(handles, list(colours), loc="outside upper center", ncols=3, frameon=False)

@@ -11,7 +11,6 @@ from protodiff_jax.files import modified, read_json
 from protodiff_jax.published import published_result
 from protodiff_jax.reporting import ablations, plots
 from protodiff_jax.reporting.page import Picture, Section, write_page
-from protodiff_jax.training import build
 from protodiff_jax.training.report_pictures import Subject, TaskPictures
 from protodiff_jax.training.trained import STAGE_ONE_ROWS
 from protodiff_jax.training.workdir import FORMAT, STAGE_ONE, Record, Workdir
@@ -55,26 +54,18 @@ def _experiment(
     subjects = {method: Subject(folder, method) for method in folder.config().methods}
     for other in map(Workdir, others):
         for method in other.config().methods:
-            if build.model(other.config(), method).head.generator or method not in subjects:
-                label = f"{method}, {_difference(folder, other)}"
-                subjects[label if label not in subjects else f"{method}, {other.path}"] = Subject(
-                    other, method
-                )
+            subject, label = Subject(other, method), f"{method}, {_difference(folder, other)}"
+            if subject.head.generator or method not in subjects:
+                subjects[f"{method}, {other.path}" if label in subjects else label] = subject
+    first = {STAGE_ONE: Subject(folder, STAGE_ONE)}
     training = Section("Training")
-    for name, caption, stages in (
-        (
-            "stage-1",
-            "Stage 1: a classifier of the training classes",
-            {STAGE_ONE: Subject(folder, STAGE_ONE)},
-        ),
-        ("stage-2", "Stage 2: episodes", subjects),
-    ):
-        training.pictures += _curves(name, caption, stages)
+    training.pictures += _curves("stage-1", "Stage 1: a classifier of the training classes", first)
+    training.pictures += _curves("stage-2", "Stage 2: episodes", subjects)
     if pictures:
         drawn = [*pictures.of_methods(subjects), *pictures.compared("generators", subjects)]
-        task = Section("One task", pictures.notes, pictures=drawn)
+        task = Section("Pictures", pictures.notes, pictures=drawn)
     else:
-        task = Section("One task", ["The command protodiff report adds the pictures that apply."])
+        task = Section("Pictures", ["The command protodiff report adds the pictures that apply."])
     shown = [section for section in (training, task) if section.pictures or section.notes]
     return [_results(folder), *shown, _settings(folder)]
 
@@ -105,14 +96,14 @@ def _results(folder: Workdir) -> Section:
         for row in rows
     ]
     figures = [found[0] if found else None for found in theirs]
-    table = [["Method", "Data", "Setting", "Accuracy (%)", "Paired gain", "Over", "Paper"]] + [
+    table = [["Method", "Accuracy (%)", "Paired gain", "Over", "Data", "Setting", "Paper"]] + [
         [
             row["method"],
-            row["dataset"],
-            row["setting"],
             results.plus_minus(row["accuracy"], row["ci95"]),
             results.plus_minus(row["gain"], row["gain_ci95"], signed=True),
             row["baseline"] or "",
+            row["dataset"],
+            row["setting"],
             f"{figure:.2f}" if figure else "",
         ]
         for row, figure in zip(rows, figures, strict=True)
@@ -145,6 +136,11 @@ def _curves(
     }
     records = {label: record for label, record in records.items() if record.get("curves")}
     caption += ". A dot marks the weights that were kept."
+    if any(subjects[label].blends for label in records):
+        caption += (
+            " A generator trains on tasks whose classes are shifted (generator.blend), so compare "
+            "it with other methods on validation only."
+        )
     return [Picture(name, plots.curves_chart(records, only), caption)] if records else []
 
 
@@ -191,5 +187,5 @@ def _sweep(workdir: Path, found: dict[str, Record], pictures: TaskPictures | Non
             references |= {each.method: each for each in reversed(subjects.values())}
         sections.append(Section(title, [ablations.caption(result)], ablations.table(result), drawn))
     if pictures and ((drawn := pictures.of_methods(references)) or pictures.notes):
-        sections.append(Section("One task", pictures.notes, pictures=drawn))
+        sections.append(Section("Pictures", pictures.notes, pictures=drawn))
     return sections

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import posixpath
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -15,15 +16,19 @@ from protodiff_jax.errors import UserError
 from protodiff_jax.evaluation.requirements import check_episodes
 from protodiff_jax.reporting import pictures
 from protodiff_jax.reporting.page import Picture
-from protodiff_jax.reporting.pictures import Points
+from protodiff_jax.reporting.pictures import Evidence, Points
 from protodiff_jax.training import build
 from protodiff_jax.training.illustration import Illustration, draw_task, picture_spec
 from protodiff_jax.training.model import Head
-from protodiff_jax.training.workdir import Workdir
+from protodiff_jax.training.workdir import STAGE_ONE, Workdir
 
 logger = logging.getLogger(__name__)
 _MOST_CLASSES = 5
-_CAM = "Grad-CAM of one query of each class, for its own class, under {}. Bright parts count most."
+_CAM = (
+    "Grad-CAM of the first query of each class under {}, from a feature map of {} × {} positions. "
+    "Bright parts speak for the query's own class, on one scale along each row. Below each map is "
+    "that class's probability, with ✗ where another class wins."
+)
 
 
 class Subject(NamedTuple):
@@ -35,6 +40,17 @@ class Subject(NamedTuple):
     @property
     def head(self) -> Head:
         return build.model(self.folder.config(), self.method).head
+
+    def can(self, part: str, function: str) -> bool:
+        """Whether its learner or generator has a method. Every module has a property `path`."""
+        return callable(getattr(type(getattr(self.head, part)), function, None))
+
+    @property
+    def blends(self) -> bool:
+        if self.method == STAGE_ONE:
+            return False
+        options = self.folder.config().generator
+        return bool(self.head.generator and options.memory and options.blend)
 
     @property
     def finished(self) -> bool:
@@ -62,64 +78,80 @@ class TaskPictures:
             ("generator", "path", self._paths),
             ("learner", "clusters", self._clusters),
         ):
-            able = [
-                each for each in subjects.values() if hasattr(getattr(each.head, part), function)
-            ]
+            able = [each for each in subjects.values() if each.can(part, function)]
             if able and (shown := self._illustrate(able[0])):
                 drawn += draw(shown)
         return drawn
 
     def compared(self, name: str, subjects: Mapping[str, Subject]) -> list[Picture]:
         """Grad-CAM under each subject's generator, after the first one's vanilla and overfitted."""
-        maps: dict[str, np.ndarray] = {}
+        columns: dict[str, Evidence] = {}
         for label, subject in subjects.items():
             shown = self._illustrate(subject) if subject.head.generator else None
             if shown and self._has_maps(shown):
-                queries = _one_of_each(shown)
-                sets = {} if maps else {"vanilla": shown.vanilla, "overfitted": shown.overfitted}
-                sets[label] = shown.generated()
-                found = shown.grad_cam(np.stack([*sets.values()]), queries)
-                maps |= dict(zip(sets, found.swapaxes(0, 1), strict=True))
-                images = self._images(np.asarray(shown.episode.query)[queries])
-        if not maps:
-            return []
-        caption = _CAM.format("the vanilla, the overfitted and each generated prototype")
-        return [Picture(f"grad-cam-{name}", pictures.cam_picture(images, maps), caption)]
+                sets = {} if columns else {"vanilla": shown.vanilla, "overfitted": shown.overfitted}
+                columns |= _evidence(shown, sets | {label: shown.generated()})
+                last = shown
+        under = "the vanilla, the overfitted and each generated prototype (by its run's sampler)"
+        return [_cam_picture(f"grad-cam-{name}", last, columns, under)] if columns else []
 
     def _paths(self, shown: Illustration) -> list[Picture]:
-        episode, (times, path) = shown.episode, shown.path()
-        sets = np.concatenate([[shown.vanilla, shown.overfitted], path])
-        support = Points(shown.support, np.asarray(episode.support_labels))
-        queries = Points(shown.queries, np.asarray(episode.query_labels))
-        figure = pictures.paths_picture(
-            support, queries, sets[0], sets[1], path, times, shown.accuracies(sets)
+        episode, times, path = shown.episode, shown.times, shown.path()
+        sampler, (spec, accuracies) = shown.config.sampler, shown.many_tasks()
+        task = pictures.Paths(
+            Points(shown.queries, np.asarray(episode.query_labels)),
+            shown.vanilla,
+            shown.overfitted,
+            shown.generated(),
+            path,
         )
-        caption = (
-            f"{shown.method} on a {shown.way}-way {len(shown.support) // shown.way}-shot task, "
-            f"with features of unit length: one {shown.config.sampler.name} sample in "
-            f"{len(times) - 1} steps. The overfitted prototypes have read the queries' labels."
-        )
-        drawn = [Picture("paths", figure, caption)]
+        tested = f"{sampler.steps} step{'s' * (sampler.steps > 1)}"
+        tested += f", {sampler.samples} samples" * (sampler.samples > 1)
+        tasks = f"{len(accuracies)} tasks, {spec.way}-way {spec.shot}-shot"
+        one = f"one {shown.way}-way {len(shown.support) // shown.way}-shot task"
+        title = f"{shown.method} on {shown.config.data.name}, encoder {shown.config.encoder.name}"
+        drawn = [
+            Picture(
+                "paths",
+                pictures.paths_picture(task, times, accuracies, tested, tasks, title),
+                f"Left: {one}, with features of unit length, projected on the plane through the "
+                f"means of its classes' queries. A line is one {sampler.name} sample's path. The "
+                "overfitted prototypes have read the queries' labels. Right: the paired gain at "
+                "each step of such a path, on tasks from a sample of the test examples.",
+            ),
+            Picture(
+                "paths-t-sne",
+                pictures.paths_tsne_picture(task),
+                "The same task as a t-SNE. A path's steps are each other's nearest neighbours, so "
+                "it may draw them as an island, which says nothing about their distance.",
+            ),
+        ]
         if self._has_maps(shown):
-            chosen, steps = _one_of_each(shown), sorted({*range(0, len(times), 2), len(times) - 1})
-            titles = ["vanilla", "overfitted", *(f"t = {times[step]}" for step in steps)]
-            maps = shown.grad_cam(np.concatenate([sets[:2], path[steps]]), chosen).swapaxes(0, 1)
-            images = self._images(np.asarray(episode.query)[chosen])
-            figure = pictures.cam_picture(images, dict(zip(titles, maps, strict=True)))
-            drawn.append(Picture("grad-cam-steps", figure, _CAM.format("that sample's steps")))
+            sets = {"vanilla": shown.vanilla, "overfitted": shown.overfitted}
+            steps = sorted({*range(0, len(times), 2), len(times) - 1})
+            sets |= {f"t = {times[step]}": path[step] for step in steps}
+            under = "the vanilla prototype, the overfitted one and that sample's steps"
+            drawn.append(_cam_picture("grad-cam-steps", shown, _evidence(shown, sets), under))
         return drawn
 
     def _clusters(self, shown: Illustration) -> list[Picture]:
         episode, clusters = shown.episode, Points(*shown.clusters())
         labels = np.append(episode.support_labels, np.full(len(shown.unlabelled), -1))
         examples = Points(np.concatenate([shown.support, shown.unlabelled]), labels)
+        names = _class_names(shown)
+        own = dict(zip(shown.split.labels[episode.support], episode.support_labels, strict=True))
+        rows = np.append(episode.support, episode.unlabelled)
+        truth = np.array([own.get(each, -1) for each in shown.split.labels[rows]])
         caption = (
-            f"The clusters of {shown.method} on a {shown.way}-way task. Colours are classes, and "
-            "grey clusters have none. A line joins each example to its nearest cluster."
+            f"The clusters of {shown.method} on a {shown.way}-way task. A dot has the colour of "
+            "its true class, and is grey if that is not in the task. A ring has its cluster's "
+            "class, and is grey with none. A line joins each example to its nearest cluster. "
+            "Assignment is soft, so a ring may be no example's nearest."
         )
-        drawn = [Picture("clusters", pictures.clusters_picture(examples, clusters), caption)]
-        if images := self._images(np.append(episode.support, episode.unlabelled)):
-            figure = pictures.members_picture(images, examples, clusters)
+        figure = pictures.clusters_picture(examples, clusters, truth, names)
+        drawn = [Picture("clusters", figure, caption)]
+        if images := _images(shown, rows):
+            figure = pictures.members_picture(images, examples, clusters, names)
             caption = "The same task's images, a frame for each cluster. The support is underlined."
             drawn.append(Picture("cluster-members", figure, caption))
         return drawn
@@ -135,10 +167,6 @@ class TaskPictures:
                 "There is no Grad-CAM: it needs a convolutional encoder that was trained here."
             )
         return able
-
-    def _images(self, rows: np.ndarray) -> list[Image.Image]:
-        read = self._split and self._split.read
-        return [read(int(row)) for row in rows] if read else []
 
     def _test_split(self, folder: Workdir) -> data.Split | None:
         if not self._searched:
@@ -173,5 +201,37 @@ class TaskPictures:
         return self._illustrations.get(subject)
 
 
+def _images(shown: Illustration, rows: np.ndarray) -> list[Image.Image]:
+    read = shown.split.read
+    return [read(int(row)) for row in rows] if read else []
+
+
+def _class_names(shown: Illustration) -> list[str]:
+    """The name of each label. That of a group is the folder that its classes share."""
+    classes = shown.split.labels[shown.episode.support].reshape(shown.way, -1)
+    names = [[shown.split.classes[each] for each in row] for row in classes]
+    return [
+        row[0] if len({*row}) == 1 else posixpath.dirname(row[0]) or f"group {number}"
+        for number, row in enumerate(names, 1)
+    ]
+
+
 def _one_of_each(shown: Illustration) -> np.ndarray:
     return np.unique(shown.episode.query_labels, return_index=True)[1]
+
+
+def _evidence(shown: Illustration, sets: Mapping[str, np.ndarray]) -> dict[str, Evidence]:
+    stacked, queries = np.stack([*sets.values()]), _one_of_each(shown)
+    maps, logits = shown.grad_cam(stacked, queries), shown.logits(stacked)[:, queries]
+    return dict(zip(sets, map(Evidence, maps, logits), strict=True))
+
+
+def _cam_picture(
+    name: str, shown: Illustration, columns: Mapping[str, Evidence], under: str
+) -> Picture:
+    images = _images(shown, np.asarray(shown.episode.query)[_one_of_each(shown)])
+    figure = pictures.cam_picture(images, _class_names(shown), columns)
+    caption = _CAM.format(under, *columns["vanilla"].maps.shape[1:])
+    if shown.cam_zoom > 1:
+        caption += " For the maps alone, the queries were encoded at twice their tested size."
+    return Picture(name, figure, caption)
