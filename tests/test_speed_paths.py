@@ -20,7 +20,8 @@ QUICK = {"xla_backend_optimization_level": 0}
 )
 def test_a_pooled_convolution_equals_its_definition(monkeypatch, count, shape, moments):
     """The larger counts are taken in several groups."""
-    monkeypatch.setattr(convolution, "_PATCHES_AT_ONCE", 100)
+    for limit in ("_OUTPUTS_AT_ONCE", "_WINOGRAD_OUTPUTS_AT_ONCE"):
+        monkeypatch.setattr(convolution, limit, 500)
     random = np.random.default_rng(0)
     images = random.normal(size=(count, *shape)).astype(np.float32)
     kernel = random.normal(0, 0.1, (3, 3, shape[2], 5)).astype(np.float32)

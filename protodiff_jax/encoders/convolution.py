@@ -23,8 +23,10 @@ Images = Float[Array, "example height width channel"]
 Kernel = Float[Array, "3 3 channel filter"]
 Moments = tuple[Float[Array, " filter"], Float[Array, " filter"]]
 
-# A group of images has at most about so many patches, or so many tiles for each filter.
-_PATCHES_AT_ONCE = 8000
+# A group of images has about so many outputs. It also has at least so many tiles for each
+# filter, or else reading the weights would be most of the work.
+_OUTPUTS_AT_ONCE = 500_000
+_WINOGRAD_OUTPUTS_AT_ONCE = 160_000
 _TILES_A_FILTER = 2.5
 
 
@@ -104,7 +106,9 @@ def _winograd(
         maps = rearrange(tiles, "y x n h w c -> n (h y) (w x) c")
         return maps[:, : height * len(tiles) // 4, : width * len(tiles) // 4], sums
 
-    return _in_groups(layer, images, _TILES_A_FILTER * kernel.shape[-1] / (rows * columns))
+    filters = kernel.shape[-1]
+    most_tiles = max(_WINOGRAD_OUTPUTS_AT_ONCE / (16 * filters), _TILES_A_FILTER * filters)
+    return _in_groups(layer, images, most_tiles / (rows * columns))
 
 
 def _pooled_winograd(
@@ -146,6 +150,6 @@ def _pooled_patches(images: Images, kernel: Kernel, moments: bool) -> tuple[Imag
         sums = (patches.sum(0), patches.T @ patches) if moments else None
         return pooled.reshape(len(group), rows, columns, -1), sums
 
-    pooled, sums = _in_groups(layer, images, _PATCHES_AT_ONCE / (height * width))
+    pooled, sums = _in_groups(layer, images, _OUTPUTS_AT_ONCE / (height * width * kernel.shape[-1]))
     # The outputs' moments follow from the patches' own, which are far fewer numbers.
     return pooled, sums and (sums[0] @ matrix, (sums[1] @ matrix * matrix).sum(0))
