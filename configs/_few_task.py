@@ -17,6 +17,8 @@ def shared(dataset: str) -> ConfigDict:
     config.data.name = dataset
     config.encoder.update(name="conv4", widths=(32, 32, 32, 32), flatten=True)
     config.pretrain.steps = 0
+    # With no memory, all that a prototype can be moved towards is the task's other prototypes.
+    config.generator.update(context=True, detach=True)
     _mlti_optimizer(config)
     return config
 

@@ -123,6 +123,7 @@ def get_config() -> ConfigDict:
         "memory": True,  # the condition also recalls the training classes, if there is a stage 1
         "blend": 1.0,  # with a memory, training classes move up to this far towards other classes;
         # that suits an encoder trained on just those classes, and a pretrained one ignores it
+        "detach": False,  # the encoder learns as its baseline's does, and not through the generator
         "condition": "vanilla",  # vanilla, none or embedding
         "residual": True,
         "signal_scale": 1.0,
@@ -156,7 +157,7 @@ def paper_stage_two(config: ConfigDict) -> None:
     config.overfit.update(steps=10, learning_rate=0.005)
     config.generator.update(layers=12, width=512, heads=16, mlp_width=512, beta=10.0)
     config.generator.update(gates=False, decode=True, context=False, signal_scale=0.0)
-    config.generator.update(memory=False, dropout=0.1)
+    config.generator.update(memory=False, detach=False, dropout=0.1)
     config.generator.update(schedule="paper", classify_from_noise=False)
     config.sampler.update(name="ddim", steps=10, samples=1, latent_scale=1.0)
 

@@ -1,5 +1,7 @@
 """The pmapped step is the same on any number of devices."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import optax
@@ -48,9 +50,11 @@ def untrained():
     return model, *jax.device_get(start()), batch
 
 
-def test_blended_classes_teach_the_encoder_nothing(untrained):
-    """Their shifts depend on the labels: its gradient must be Meta-Baseline's."""
+@pytest.mark.parametrize("changes", [{}, {"blend": 0.0, "detach": True}])
+def test_a_blend_or_detach_gives_the_encoder_the_baseline_s_gradient(untrained, changes):
+    """A blend's shifts depend on the labels, so it must never reach the encoder."""
     model, params, statistics, batch = untrained
+    model = dataclasses.replace(model, **changes)
 
     def gradient(model):
         loss = episodic_loss(model, SPEC, {}, augment=False, freeze_statistics=True)

@@ -118,7 +118,8 @@ def model(config: ConfigDict, method: str) -> Model:
     overfit |= frozen if is_frozen(config) else {}
     trained = NO_ENCODER if is_frozen(config) else encoder(config)
     blend = 0.0 if is_pretrained(config) else config.generator.blend
-    return Model(trained, Head(learner, generator), named(TRANSFORMS), overfit, blend)
+    head, detach = Head(learner, generator), config.generator.detach
+    return Model(trained, head, named(TRANSFORMS), overfit, blend, detach)
 
 
 def test_spec(config: ConfigDict) -> EpisodeSpec:

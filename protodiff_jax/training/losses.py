@@ -112,18 +112,16 @@ def episodic_loss(
         }
         memory = params["generator"].get("memory", ())
         forgotten = (jnp.arange(len(memory))[:, None] == episode.support_classes).any(1)
-        encoder_loss = 0.0
-        if len(memory) and model.blend:
-            if params["encoder"]:
-                # A shift depends on the label, so an encoder that saw it would learn to leave the
-                # classifying to the shifts. It learns from the task as it is.
-                encoder_loss, _ = head.learn(
-                    params, "__call__", task, queries, labels, rngs=rngs[0]
-                )
-                support, queries, vanilla = jax.lax.stop_gradient((support, queries, vanilla))
+        encoder_loss, blended = 0.0, len(memory) and model.blend
+        # A blend's shifts depend on the labels, so an encoder that saw them would learn to leave
+        # the classifying to them.
+        if params["encoder"] and (blended or model.detach):
+            encoder_loss, _ = head.learn(params, "__call__", task, queries, labels, rngs=rngs[0])
+            task, queries, vanilla = jax.lax.stop_gradient((task, queries, vanilla))
+        if blended:
             classes = episode.support_classes[:: spec.shot]
             shifts = blend_shifts(blend_key, memory, classes, model.blend)
-            task = task._replace(support=support + shifts[task.support_labels])
+            task = task._replace(support=task.support + shifts[task.support_labels])
             queries += shifts[labels]
         start, mask = head.learn(params, "prototypes", task, train=True, rngs=rngs[0])
         inputs = (noise_key, start, start + target - vanilla, forgotten)

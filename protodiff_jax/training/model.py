@@ -151,6 +151,7 @@ class Model:
       transform: applied to each batch of training episodes.
       overfit: keyword arguments of `overfit_prototypes`.
       blend: how far a generator's training classes may be shifted; see `memory.blend_shifts`.
+      detach: the encoder learns from the task without the generator. A blend implies it.
     """
 
     encoder: Encoder
@@ -158,6 +159,7 @@ class Model:
     transform: Callable[..., Any] | None = None
     overfit: Mapping[str, Any] = field(default_factory=dict)
     blend: float = 0.0
+    detach: bool = False
 
 
 def merge_tasks(array: Array) -> Array:
