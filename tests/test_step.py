@@ -54,7 +54,8 @@ def untrained():
 def test_a_blend_or_detach_gives_the_encoder_the_baseline_s_gradient(untrained, changes):
     """A blend's shifts depend on the labels, so it must never reach the encoder."""
     model, params, statistics, batch = untrained
-    model = dataclasses.replace(model, **changes)
+    model, params = dataclasses.replace(model, **changes), jax.tree.map(np.array, params)
+    params["generator"]["network"]["gates"]["bias"][:] = 0.5  # At zero it would change nothing.
 
     def gradient(model):
         loss = episodic_loss(model, SPEC, {}, augment=False, freeze_statistics=True)
