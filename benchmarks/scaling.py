@@ -6,6 +6,7 @@ Each is measured in a process of its own, and compilation is left out of the tim
 """
 
 import multiprocessing
+import os
 import resource
 import sys
 import time
@@ -26,10 +27,11 @@ from protodiff_jax.training.examples import batch_encoder
 _DIM = 256
 
 
-def _evaluation(name: str, spec: EpisodeSpec, episodes: int) -> Work:
-    """Draws and scores episodes, on the features of 64 classes of 200."""
-    labels = np.repeat(np.arange(workloads.CLASSES), 200)
-    features = np.random.default_rng(0).standard_normal((len(labels), _DIM), np.float32)
+def _evaluation(name: str, spec: EpisodeSpec, episodes: int, spread: float = 0.6) -> Work:
+    """Draws and scores episodes, on 64 classes of 200 features that `spread` around their means."""
+    labels, random = np.repeat(np.arange(workloads.CLASSES), 200), np.random.default_rng(0)
+    means = random.standard_normal((workloads.CLASSES, _DIM), np.float32)
+    features = means[labels] + spread * random.standard_normal((len(labels), _DIM), np.float32)
     head, index = build.model(configured("mini_1shot:cpu"), name).head, index_classes(labels)
     task = make_task(features[:5], np.arange(5), 5)
     method = head.method(name, {"params": jax.jit(head.init)(jax.random.key(0), task)})
@@ -45,11 +47,17 @@ def _encoding(images: int) -> Work:
     return lambda: encode(pool.values)
 
 
+def _imp(unlabelled: int, spread: float = 0.6) -> Work:
+    """Half of the unlabelled examples are of five other classes."""
+    return _evaluation("imp", EpisodeSpec(unlabelled=unlabelled // 10, distractors=5), 1000, spread)
+
+
 JOBS: dict[str, tuple[int, Callable[[int], Work]]] = {
     "episodes": (2000, lambda count: _evaluation("meta_baseline", EpisodeSpec(), count)),
     "images": (1200, _encoding),
-    "ways": (5, lambda way: _evaluation("protodiff", EpisodeSpec(way), 200)),
-    "unlabelled": (50, lambda count: _evaluation("imp", EpisodeSpec(unlabelled=count // 5), 200)),
+    "ways": (5, lambda way: _evaluation("protodiff", EpisodeSpec(way), 1000)),
+    "unlabelled": (50, _imp),
+    "unlabelled, each its own cluster": (50, lambda count: _imp(count, 2.0)),
 }
 
 
@@ -64,13 +72,14 @@ def measure(job: str, size: int) -> tuple[float, float]:
 
 
 def main() -> None:
+    os.environ["TQDM_DISABLE"] = "1"
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.workloads"])
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         for job, (usual, _) in JOBS.items():
             for size in (usual, 10 * usual):
                 seconds, megabytes = pool.submit(measure, job, size).result()
-                print(f"{size:6} {job:10} {seconds:7.2f} s {megabytes:6.0f} MB", flush=True)
+                print(f"{size:6} {job:33} {seconds:7.2f} s {megabytes:6.0f} MB", flush=True)
 
 
 if __name__ == "__main__":

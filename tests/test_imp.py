@@ -250,3 +250,20 @@ def test_only_the_distractor_cluster_keeps_a_stray_out_of_a_class():
     task = padded([[10, 0], [0, 20], [-20, 0]], range(WAY), [[10, 2], [1, 0]])
     assert logits(SoftKMeans(), task, [[7, 2 / 3]])[0, 0] == pytest.approx(0, abs=1e-4)
     assert logits(SoftKMeansWithDistractor(), task, [[10, 1]])[0, 0] == pytest.approx(0, abs=1e-4)
+
+
+@pytest.mark.parametrize("hard", [False, True])
+@pytest.mark.parametrize("threshold", [-1.0, 0.3, 2.0, 500.0])
+def test_a_large_pool_gives_the_same_labelled_clusters_without_the_others(threshold, hard):
+    random = np.random.default_rng(0)
+    support, pool = random.normal(size=(9, 3)), 1.5 * random.normal(size=(150, 3))
+    masks = {"unlabelled_mask": np.arange(150) % 7 > 0, "support_mask": np.arange(9) < 8}
+    task = make_task(support, np.arange(9) % 3, 3, pool, **masks)
+    clusters = jax.jit(imp_clusters, static_argnames=("hard", "labelled_only"))
+    whole, brief = (
+        clusters(task, threshold, 0.4, 0.7, hard=hard, labelled_only=only) for only in (False, True)
+    )
+    assert len(brief.mask) == 12
+    assert whole.mask[12:].any() == (threshold < 500)
+    np.testing.assert_array_equal(brief.mask, whole.mask[:12])
+    np.testing.assert_allclose(brief.means, whole.means[:12], atol=1e-4)

@@ -26,7 +26,8 @@ class DPMeans(Learner):
             return means
         derived = imp_threshold(means.vectors[:, 0], 0.5, self.concentration)
         threshold = self.threshold if self.threshold >= 0 else derived
-        return imp_clusters(task, threshold, 0.5, 0.5, hard=True).of_classes(task)
+        clusters = imp_clusters(task, threshold, 0.5, 0.5, hard=True, labelled_only=True)
+        return clusters.of_classes(task)
 
     def logits(self, prototypes: Prototypes, queries: Queries) -> Logits:
         return -slot_distances(queries, prototypes).min(-1)

@@ -39,7 +39,7 @@ def fit(settings: Settings, key: PRNGKeyArray, task: Task) -> Fitted:
     scale = nearest @ mask / mask.sum() + 1e-4
     task = thin_pool(task, -nearest[len(task.support) :], MOST_UNLABELLED)
     sigma = settings.sigma * scale
-    clusters = imp_clusters(task, settings.threshold * scale, sigma, sigma)
+    clusters = imp_clusters(task, settings.threshold * scale, sigma, sigma, labelled_only=True)
     labelled = task.way + len(task.support)
     labels = jnp.where(clusters.mask, clusters.labels, UNLABELLED)[:labelled]
     return fitted | {"means": clusters.means[:labelled], "labels": labels, "sigma": sigma}
