@@ -34,6 +34,7 @@ class ConvBlock(Block):
 
     With the sign of batch norm's scale moved into the kernel, the norm and the ReLU are increasing
     and commute with the maximum. So the pool runs first, and they touch a quarter of the values.
+    Under fixed statistics the whole scale moves there.
     """
 
     @nn.compact
@@ -43,13 +44,18 @@ class ConvBlock(Block):
         mean = self.variable("batch_stats", "mean", jnp.zeros, self.width)
         variance = self.variable("batch_stats", "var", jnp.ones, self.width)
         sign = jnp.where(scale < 0, -1.0, 1.0)
-        kernel = self.kernel("kernel", images) * sign
+        gain = scale * jax.lax.rsqrt(variance.value + 1e-5)
+        kernel = self.kernel("kernel", images) * (sign if train else gain)
         pooled, moments = convolve_and_pool(images, kernel, self.lowering, moments=train)
         if moments:
             first, second = jax.lax.pmean(moments, self.axis_name) if self.axis_name else moments
             mean.value, variance.value = sign * first, jnp.maximum(second - first**2, 0)
-        gain = sign * scale * jax.lax.rsqrt(variance.value + 1e-5)
-        outputs = ((pooled - sign * mean.value) * gain + bias).astype(images.dtype)
+            outputs = (pooled - first) * (
+                sign * scale * jax.lax.rsqrt(variance.value + 1e-5)
+            ) + bias
+        else:
+            outputs = pooled + (bias - gain * mean.value)
+        outputs = outputs.astype(images.dtype)
         return nn.relu(outputs) if self.relu else outputs
 
 

@@ -85,10 +85,16 @@ def _in_groups(
     if count <= max(most, 1):
         return layer(images)
     size = max(size for size in range(1, max(int(most), 1) + 1) if count % size == 0)
+
+    # A group's images go one below the other: for an axis of length 1, XLA would copy them all.
+    def on_strip(strip: Array) -> tuple[Array, Any]:
+        outputs, sums = layer(strip.reshape(size, *images.shape[1:]))
+        return outputs.reshape(-1, *outputs.shape[2:]), sums
+
     policy = jax.checkpoint_policies.save_only_these_names(KEPT)
-    layer = jax.checkpoint(layer, prevent_cse=False, policy=policy)
-    outputs, sums = jax.lax.map(layer, images.reshape(-1, size, *images.shape[1:]))
-    return outputs.reshape(count, *outputs.shape[2:]), jax.tree.map(lambda a: a.sum(0), sums)
+    strips = images.reshape(count // size, -1, *images.shape[2:])
+    outputs, sums = jax.lax.map(jax.checkpoint(on_strip, prevent_cse=False, policy=policy), strips)
+    return outputs.reshape(count, -1, *outputs.shape[2:]), jax.tree.map(lambda a: a.sum(0), sums)
 
 
 def _winograd(
