@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from protodiff_jax import UserError, training
+from protodiff_jax import UserError, data, training
 from protodiff_jax.cli import main
 from protodiff_jax.configuration import load_request
 from protodiff_jax.training import experiment, forecast
@@ -254,3 +254,19 @@ def test_only_a_full_size_run_on_a_cpu_gets_a_forecast(monkeypatch):
 def test_the_smoke_run_on_real_images(cli, real_data, tmp_path):
     assert cli(CONFIG, f"--data={real_data}/mini-imagenet", f"--workdir={tmp_path}")[0] == 0
     assert rows_of(tmp_path / "results.json")["protodiff"]["dataset"] == "mini_imagenet"
+
+
+@pytest.mark.parametrize(("each", "queries"), [(20, 5), (21, 15)])
+def test_only_small_classes_in_groups_default_to_five_queries(
+    cli, tmp_path, monkeypatch, each, queries
+):
+    """tieredImageNet has groups too, and keeps the usual 15."""
+    labels = np.repeat(np.arange(6), each)
+    features = np.random.default_rng(0).normal(size=(len(labels), 4))
+    np.savez(tmp_path / "data.npz", features=features, labels=labels)
+    dataset = data.open_dataset(str(tmp_path / "data.npz"))
+    dataset.splits["test"] = dataclasses.replace(dataset.splits["test"], groups=np.arange(6) // 3)
+    monkeypatch.setattr(data, "open_dataset", lambda *_: dataset)
+    flags = ["--encoder=identity", "--data=any", "--episodes=2", "--method=classifier_baseline"]
+    assert cli("eval", *flags, f"--out={tmp_path}/out.json")[0] == 0
+    assert rows_of(tmp_path / "out.json")["classifier_baseline"]["query"] == queries

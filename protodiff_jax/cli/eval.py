@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 SETTINGS = ("inductive", "transductive", "semi-supervised")
 MOST_EPISODES = 1_000_000
 _POOL = 5
-_QUERIES_IN_GROUPS = 5  # Omniglot's classes have only 20 examples.
+# Omniglot's protocol, for classes that are as small as its own and have groups.
+_QUERIES_IN_GROUPS, _SMALL_CLASS = 5, 20
 
 
 def _number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
@@ -74,7 +75,8 @@ def run(arguments: argparse.Namespace) -> None:
     dataset = data.open_dataset(arguments.data, arguments.splits)
     split = choose(dataset.splits, arguments.split, f"split of {arguments.data}")
     usual = build.test_spec(config)
-    if model is None and split.groups is not None:
+    small_classes = len(split.labels) <= _SMALL_CLASS * len(split.classes)
+    if model is None and split.groups is not None and small_classes:
         usual = dataclasses.replace(usual, query=_QUERIES_IN_GROUPS)
     setting = arguments.setting or ("semi-supervised" if usual.unlabelled else "inductive")
     spec = _episode_spec(arguments, usual, setting, has_groups=split.groups is not None)
