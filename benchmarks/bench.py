@@ -29,7 +29,7 @@ from protodiff_jax.methods import Method, bd_cspn
 Row = dict[str, Any]
 # Random crops and dropout are left out on both sides, so that the numbers can be compared.
 _PLAIN = {"data.min_crop": 1.0, "data.flip": False, "generator.dropout": 0.0}
-_TEST_TASKS = 8
+_TEST_TASKS = 32
 
 
 class Bench:
