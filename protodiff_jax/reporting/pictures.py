@@ -69,8 +69,8 @@ def _colours(labels: np.ndarray) -> list[str]:
     return [GREY if label < 0 else colour(label) for label in labels]
 
 
-def _handle(marker: str, shade: str = _INK, **style: Any) -> Line2D:
-    return Line2D([], [], **{"marker": marker, "color": shade, "linestyle": "", "ms": 8} | style)
+def _handle(marker: str, shade: str = _INK, ms: float = 8, **style: Any) -> Line2D:
+    return Line2D([], [], marker=marker, color=shade, linestyle="", ms=ms, **style)
 
 
 def _legend(figure: Figure, handles: Mapping[str, Line2D], columns: int) -> None:
@@ -105,7 +105,8 @@ def _draw_paths(
     groups = [task.queries.vectors, task.vanilla, task.overfitted, task.tested, *task.steps]
     dots, vanilla, overfitted, tested, *steps = project([_unit(group) for group in groups])
     classes = _colours(np.arange(len(vanilla)))
-    plane.scatter(*dots.T, 16, _colours(task.queries.labels), alpha=0.35, linewidths=0)
+    x, y = dots.T
+    plane.scatter(x, y, 16, _colours(task.queries.labels), alpha=0.35, linewidths=0)
     for shade, walk in zip(classes, np.stack(steps, axis=1), strict=True):
         plane.plot(*walk.T, ".-", color=shade, linewidth=1.4, markersize=4)
     handles = {"query": _handle(".", alpha=0.4, mew=0, ms=10)}
@@ -116,7 +117,8 @@ def _draw_paths(
         ("as tested", tested, "*", 14),
         ("overfitted (the target)", overfitted, "P", 9),
     ):
-        plane.scatter(*points.T, size**2, classes, marker=marker, edgecolors="black", zorder=3)
+        x, y = points.T
+        plane.scatter(x, y, size**2, classes, marker=marker, edgecolors="black", zorder=3)
         handles[name] = _handle(marker, ms=size, mfc="white")
     plane.set_aspect("equal", "datalim")
     plane.set_axis_off()
@@ -255,7 +257,7 @@ def members_picture(
         left, top, shade = 0.0, 1.3 * number, _colours(np.array([label]))[0]
         for whole in row:
             inside = whole[:_MOST_IN_A_ROW]
-            for place, example in enumerate(inside):
+            for place, example in enumerate(inside.tolist()):
                 sides = (left + place, left + place + 1)
                 sheet.imshow(_square(images[example]), extent=(*sides, top + 1, top))
                 if examples.labels[example] >= 0:
