@@ -1,7 +1,7 @@
 """ProtoDiff on miniImageNet, 5-way 5-shot, with a ResNet-12.
 
 The paper's figures: Classifier-Baseline 77.76, Meta-Baseline 79.26, ProtoDiff 83.48.
-`:cpu` takes about an hour on 2 cores (a projection from `mini_1shot:cpu`).
+`:cpu` takes about ten minutes of CPU after stage 1, which it can `--reuse` from `mini_1shot:cpu`.
 """
 
 from ml_collections import ConfigDict
