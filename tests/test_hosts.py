@@ -38,21 +38,25 @@ def assert_like_one_process(workdir):
 def _watch(folder, index):
     """Notes each file that this host writes, and how many episodes and examples it handles."""
     from protodiff_jax import files
-    from protodiff_jax.evaluation import scores
 
-    def noting(owner, name, note):
-        original = getattr(owner, name)
-
+    def noting(original, note):
         def watched(*arguments):
             with (folder / f"{index}.notes").open("a") as notes:
                 print(note(*arguments), file=notes)
             return original(*arguments)
 
-        setattr(owner, name, watched)
+        return watched
 
-    noting(files, "write_text", lambda path, _: f"wrote {path.name}")
-    noting(scores, "_score", lambda *arguments: f"scored from {arguments[-1][0][0]}")
-    noting(loading.Loader, "load", lambda self, rows: f"loaded {self.share(rows).inputs.shape}")
+    def map_rows(function, rows, size, label, original=sharding.map_rows):
+        if label == "Scoring":
+            function = noting(function, lambda chunk: f"scored from {chunk[0][0]}")
+        return original(function, rows, size, label)
+
+    sharding.map_rows = map_rows
+    files.write_text = noting(files.write_text, lambda path, _: f"wrote {path.name}")
+    loading.Loader.load = noting(
+        loading.Loader.load, lambda self, rows: f"loaded {self.share(rows).inputs.shape}"
+    )
 
 
 def test_two_hosts_match_one_and_share_the_work(tmp_path):

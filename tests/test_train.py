@@ -244,7 +244,7 @@ def test_only_a_full_size_run_on_a_cpu_gets_a_forecast(monkeypatch):
     monkeypatch.setattr(
         forecast.logger, "warning", lambda text, *more: warnings.append(text % more)
     )
-    monkeypatch.setattr(forecast.os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(forecast, "available", lambda: 2)
     forecast.warn_if_slow(load_request("mini_1shot:cpu").config)
     assert not warnings
     forecast.warn_if_slow(load_request("mini_1shot").config)
