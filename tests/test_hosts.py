@@ -69,8 +69,8 @@ def test_two_hosts_match_one_and_share_the_work(tmp_path):
     assert "wrote results.json" in first
     assert "wrote" not in second
     assert "loaded (1, 8)" in second  # of a batch of 16
-    assert "scored from 40\n" in second
-    assert "scored from 40\n" not in first
+    for start, owner in zip((0, 30, 60, 90), (first, second) * 2, strict=True):
+        assert [notes for notes in (first, second) if f"scored from {start}\n" in notes] == [owner]
     assert json.loads((workdir / "environment.json").read_text())["hosts"] == 2
     assert json.loads((unbroken_run / "environment.json").read_text())["hosts"] == 1
 
