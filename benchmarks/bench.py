@@ -6,6 +6,7 @@ A peer is timed only after it has given the same numbers. docs/speed.md describe
 """
 
 import argparse
+import copy
 import functools
 import shutil
 import sys
@@ -118,18 +119,20 @@ class Bench:
         steps = steps or Steps(workloads.stage_two(config, "protodiff", pool))
         plain = Steps(workloads.stage_two(config, "protonet", pool))
         whitening = workloads.untrained_origin(config, pool)["whitening"]
-        ours, peer = (
-            workloads.testing(
-                config,
-                each.stage.name,
-                {"params": each.stage.state.params, "statistics": each.stage.state.statistics}
-                | {"whitening": whitening if config.episodic.whiten else {}},
-                _TEST_TASKS,
-            )
-            for each in (steps, plain)
-        )
+
+        def testing(stage: Any, bfloat16: bool = False) -> Work:
+            weights = {"params": stage.state.params, "statistics": stage.state.statistics}
+            weights["whitening"] = whitening if config.episodic.whiten else {}
+            tested = copy.deepcopy(config)
+            tested.sampler.bfloat16 = bfloat16
+            return workloads.testing(tested, stage.name, weights, _TEST_TASKS)
+
+        tests, peer = {f"test_cost{suffix}": testing(steps.stage)}, testing(plain.stage)
+        if not suffix:
+            tests["test_cost_bfloat16"] = testing(steps.stage, bfloat16=True)
         yield self._race(f"train_cost{suffix}", steps, {"ProtoNet": plain}, config.episodic.tasks)
-        yield self._race(f"test_cost{suffix}", ours, {"ProtoNet": peer}, _TEST_TASKS)
+        for name, ours in tests.items():
+            yield self._race(name, ours, {"ProtoNet": peer}, _TEST_TASKS)
 
     def _race(self, name: str, ours: Work, peers: dict[str, Work], tasks: int = 1) -> Row:
         """Our median beside the fastest peer's. The first call of each is timed apart."""

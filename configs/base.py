@@ -138,6 +138,7 @@ def get_config() -> ConfigDict:
         "steps": 1,
         "samples": 1,
         "latent_scale": 0.0,  # the standard deviation of the latent of `vae` and `flow`
+        "bfloat16": False,  # test with the transformer's matrix products in bfloat16
     }
     config.evaluation = {
         "dataset": "",  # test on this data set (--test-data), and not on data.name's test classes

@@ -16,11 +16,11 @@ VANILLA = jax.random.normal(KEY, (5, 1, 7))
 OTHERS = ["mlp", "transformer", "vae", "flow"]
 
 
-def generator(name, latent_scale=0.0, **changes):
+def generator(name, latent_scale=0.0, bfloat16=False, **changes):
     config = base.get_config()
     base.smoke(config)
     config.generator.update(dropout=0.0, decode=True, residual=True, **changes)
-    config.sampler.update(latent_scale=latent_scale, samples=1)
+    config.sampler.update(latent_scale=latent_scale, samples=1, bfloat16=bfloat16)
     return build.model(config, name).head.generator
 
 
@@ -97,6 +97,17 @@ def test_the_latent_scale_turns_sampling_on(name):
         sample = sampler(generator(name, scale))
         first, second = (sample(variables, jax.random.key(seed), VANILLA) for seed in (1, 2))
         assert np.array_equal(first, second) == (scale == 0)
+
+
+@pytest.mark.parametrize("name", ["protodiff", "transformer"])
+def test_bfloat16_rounds_a_sample_a_little_and_leaves_training_alone(name):
+    modules = generator(name), generator(name, bfloat16=True)
+    variables = shaken(modules[0], KEY, VANILLA, VANILLA)
+    exact, rounded = (sampler(module)(variables, KEY, VANILLA) - VANILLA for module in modules)
+    assert rounded.dtype == jnp.float32
+    assert 0 < np.linalg.norm(rounded - exact) < 0.01 * np.linalg.norm(exact)
+    losses = [jax.jit(module.apply)(variables, KEY, VANILLA, -VANILLA)[1] for module in modules]
+    assert losses[0] == losses[1]
 
 
 @pytest.mark.parametrize("condition", ["none", "embedding"])

@@ -54,6 +54,11 @@ def test_a_sweep_shares_its_trainings_agrees_with_eval_and_resumes(cli, folder, 
     assert [run.name.split("-")[1] for run in runs] == ["1shot", "5shot"]
     assert [(run / "checkpoints/pretrain").exists() for run in runs] == [True, False]
     assert printed.strip() == (folder / "out/kinds.md").read_text().strip()
+    # These keys name a file of scores, so a new one would orphan the stored files.
+    assert [*json.loads(next(runs[0].glob("scores/*.json")).read_text())["test_time"]] == [
+        *(f"sampler.{key}" for key in ("name", "steps", "samples", "latent_scale")),
+        "learner.threshold",
+    ]
     assert (folder / "out/kinds.png").read_bytes().startswith(b"\x89PNG")
     with open("out/kinds.csv", encoding="utf-8") as file:
         rows = {(row["setting"], row["shot"]): row for row in csv.DictReader(file)}

@@ -1,7 +1,9 @@
 """The denoiser's network: GPT-2's blocks, with no causal mask."""
 
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from einops import rearrange
 from flax import linen as nn
@@ -26,6 +28,9 @@ class Transformer(nn.Module):
     their weighted sum: a path that knows no coordinates, so it carries over to unseen classes.
     Without `decode` that path is the only one, and the tokens are the vectors' inner products, so
     the network cannot tell the training classes by their coordinates, and cannot memorise them.
+
+    Outside training, a `test_dtype` rounds the factors of the blocks' matrix products. Their sums
+    stay in float32, which is the form that a CPU's bfloat16 instructions compute.
     """
 
     layers: int
@@ -36,6 +41,7 @@ class Transformer(nn.Module):
     gates: bool
     decode: bool
     dtype: Any
+    test_dtype: Any = None
 
     @nn.compact
     def __call__(
@@ -51,9 +57,9 @@ class Transformer(nn.Module):
         drop = nn.Dropout(self.dropout, deterministic=not train)
         hidden = drop(jnp.stack(tokens, axis=1) + positions)
         for _ in range(self.layers):
-            hidden += drop(self._attend(nn.LayerNorm()(hidden)))
-            inner = nn.gelu(self._dense(self.mlp_width, nn.LayerNorm()(hidden)))
-            hidden += drop(self._dense(self.width, inner))
+            hidden += drop(self._attend(nn.LayerNorm()(hidden), train))
+            inner = nn.gelu(self._dense(self.mlp_width, nn.LayerNorm()(hidden), train))
+            hidden += drop(self._dense(self.width, inner, train))
         first = nn.LayerNorm()(hidden[:, 0])
         zeros = nn.initializers.zeros
         output = jnp.zeros_like(vectors[:, 0])
@@ -64,14 +70,18 @@ class Transformer(nn.Module):
             output += (weights[..., None] * vectors).sum(1)
         return output
 
-    def _dense(self, width: int, inputs: Array) -> Array:
-        layer = nn.Dense(width, dtype=self.dtype, kernel_init=nn.initializers.normal(0.02))
+    def _dense(self, width: int, inputs: Array, train: bool) -> Array:
+        options: dict[str, Any] = {"dtype": self.dtype}
+        if self.test_dtype and not train:
+            product = functools.partial(jax.lax.dot_general, preferred_element_type=jnp.float32)
+            options = {"dtype": self.test_dtype, "dot_general": product}
+        layer = nn.Dense(width, kernel_init=nn.initializers.normal(0.02), **options)
         return layer(inputs.reshape(-1, inputs.shape[-1])).reshape(*inputs.shape[:-1], width)
 
-    def _attend(self, hidden: Float[Array, "row token width"]) -> Array:
-        projected = self._dense(3 * self.width, hidden)
+    def _attend(self, hidden: Float[Array, "row token width"], train: bool) -> Array:
+        projected = self._dense(3 * self.width, hidden, train)
         queries, keys, values = rearrange(projected, "r t (n h d) -> n r t h d", n=3, h=self.heads)
         # With so few tokens, broadcasting beats a batch of tiny matrix products.
         scores = (queries[:, :, None] * keys[:, None]).sum(-1) * keys.shape[-1] ** -0.5
         mixed = (nn.softmax(scores, axis=2)[..., None] * values[:, None]).sum(2)
-        return self._dense(self.width, mixed.reshape(hidden.shape))
+        return self._dense(self.width, mixed.reshape(hidden.shape), train)

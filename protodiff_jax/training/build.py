@@ -108,6 +108,7 @@ def model(config: ConfigDict, method: str) -> Model:
                 f"meaning while overfitting. Use one of: {suitable}."
             )
         options = config.generator.to_dict() | {"dtype": DTYPES[config.encoder.dtype]}
+        options["test_dtype"] = jnp.bfloat16 if config.sampler.bfloat16 else None
         options |= {"sampler": config.sampler.name, "sampler_steps": config.sampler.steps}
         options |= {"samples": config.sampler.samples, "network": _construct(Transformer, options)}
         options["latent_scale"] = config.sampler.latent_scale

@@ -61,7 +61,10 @@ def plan(ablation: Ablation, row: Row, shot: int, seed: int) -> Trial:
     check_config(config)
     if method in STAGE_ONE_ROWS and not build.has_stage_one(config):
         raise UserError(f"The row {row.label!r} tests {method}. Raise config.pretrain.steps.")
-    return Trial(config, method, {key: flat[key] for key in TEST_TIME_KEYS})
+    test_time = {key: flat[key] for key in TEST_TIME_KEYS}
+    if not wanted.sampler.bfloat16 and not config.sampler.bfloat16:
+        del test_time["sampler.bfloat16"]  # Scores stored without this key keep their file's name.
+    return Trial(config, method, test_time)
 
 
 def run_sweep(

@@ -29,7 +29,7 @@ from protodiff_jax.training.workdir import STAGE_ONE, Workdir
 
 # The keys that act only at test time, and so may differ from the ones trained with.
 TEST_TIME_KEYS = (
-    *(f"sampler.{key}" for key in ("name", "steps", "samples", "latent_scale")),
+    *(f"sampler.{key}" for key in ("name", "steps", "samples", "latent_scale", "bfloat16")),
     "learner.threshold",
 )
 # Stage 1's rows, each with the entry of its weights that transforms the features.
