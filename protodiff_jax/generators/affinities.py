@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_factor, cho_solve
 from jaxtyping import Array, Bool, Float
 
+from protodiff_jax.lapack import one_at_a_time
 from protodiff_jax.prototypes import squared_distances, unit
 
 NEIGHBOURS = (4, 12, 6)  # Two graphs in the angular view, and one in the linear view.
@@ -157,6 +158,7 @@ def _radial(distances: Array, bandwidth: Array) -> Array:
     return jnp.exp(-2 * distances / bandwidth)
 
 
+@one_at_a_time
 def _invert(matrix: Float[Array, "size size"]) -> Array:
     return cho_solve(cho_factor(matrix, lower=True), jnp.eye(len(matrix)))
 

@@ -11,6 +11,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from protodiff_jax.episodes import Task
+from protodiff_jax.lapack import one_at_a_time
 from protodiff_jax.methods.base import Fitted
 from protodiff_jax.methods.standardising import class_counts, standardise, standardised
 from protodiff_jax.prototypes import IMPOSSIBLE, class_means
@@ -91,10 +92,15 @@ def _metric(residuals: Float[Array, "row dim"]) -> Fitted:
     count, dim = residuals.shape
     rows = residuals if count < dim else residuals.T
     gram = jnp.matmul(rows, rows.T, precision="highest")
-    factor = jnp.linalg.cholesky(gram + RIDGE * jnp.eye(len(rows)))
     if count < dim:  # Woodbury's identity.
-        return {"nuisance": solve_triangular(factor, residuals, lower=True)}
-    return {"whitener": solve_triangular(factor, jnp.eye(dim), lower=True)}
+        return {"nuisance": _divide_by_root(gram, residuals)}
+    return {"whitener": _divide_by_root(gram, jnp.eye(dim))}
+
+
+@one_at_a_time
+def _divide_by_root(gram: Float[Array, "row row"], rows: Float[Array, "row dim"]) -> Array:
+    factor = jnp.linalg.cholesky(gram + RIDGE * jnp.eye(len(gram)))
+    return solve_triangular(factor, rows, lower=True)
 
 
 def _apply(metric: Fitted, rows: Float[Array, "row dim"]) -> Float[Array, "row dim"]:

@@ -12,6 +12,7 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from protodiff_jax.episodes import Task
+from protodiff_jax.lapack import one_at_a_time
 from protodiff_jax.methods import discriminant
 from protodiff_jax.methods.base import Fitted, Method
 from protodiff_jax.methods.standardising import class_counts, standardise, standardised
@@ -68,6 +69,11 @@ def _score_neighbours(fitted: Fitted, queries: Queries) -> Logits:
     return jnp.where(counts > 0, nearest[:-1].T + jnp.log(sums.T / counts), IMPOSSIBLE)
 
 
+@one_at_a_time
+def _span(rows: Float[Array, "row dim"]) -> Float[Array, "dim axis"]:
+    return jnp.linalg.qr(rows.T)[0]
+
+
 def _fit_logistic(key: PRNGKeyArray, task: Task) -> Fitted:
     """Multinomial, with an L2 penalty and balanced class weights, solved by L-BFGS."""
     support, fitted = standardise(task)
@@ -75,7 +81,7 @@ def _fit_logistic(key: PRNGKeyArray, task: Task) -> Fitted:
     labels = jnp.where(task.support_mask, task.support_labels, 0)
     shares = jnp.where(task.support_mask, 1 / counts[labels], 0) / (counts > 0).sum()
     # The solution lies in the span of the support, which is usually far smaller than the space.
-    basis = jnp.linalg.qr(support.T)[0]
+    basis = _span(support)
     inputs = support @ basis
 
     def loss(line: tuple[Array, Array]) -> Array:
