@@ -21,11 +21,14 @@ while (($#)) && [[ $1 != -- ]]; do
     --dry-run) dry_run=1 ;;
     --nodes=*) nodes=${1#*=} ;;
     --gpus-per-node=*) gpus=${1#*=} ;;
+    --nodes | -N) nodes=${2-} && shift ;;
+    -N*) nodes=${1#-N} ;;
+    --gpus-per-node) gpus=${2-} && shift ;;
     -h | --help) usage; exit ;;
     --config*) refuse "The train command's flags go after --." ;;
     *) others+=("$1") ;;
   esac
-  shift
+  shift || true
 done
 (($# > 1)) || refuse "Give the train command's flags after --."
 shift

@@ -23,10 +23,11 @@ while (($#)) && [[ $1 != -- ]]; do
     --tpu=*) tpu=${1#*=} ;;
     --zone=*) zone=${1#*=} ;;
     --project=*) project=${1#*=} ;;
+    --tpu | --zone | --project) printf -v "${1#--}" %s "${2-}" && shift ;;
     -h | --help) usage; exit ;;
     *) refuse "Unknown flag $1. The train command's flags go after --." ;;
   esac
-  shift
+  shift || true
 done
 (($# > 1)) || refuse "Give the train command's flags after --."
 shift

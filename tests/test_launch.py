@@ -61,6 +61,15 @@ def test_slurm_gets_a_task_for_each_gpu_and_the_users_flags(launch):
     assert {"--nodes=2", "--ntasks-per-node=4", "--gpus-per-node=4", "--time=60"} < set(words)
 
 
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_space_may_stand_for_a_flags_equals_sign(launch, script):
+    spaced = [word for flag in SCRIPTS[script] for word in flag.split("=")]
+    first, second = (
+        launch(script, "--dry-run", *flags, "--", *AWKWARD) for flags in (SCRIPTS[script], spaced)
+    )
+    assert (second.returncode, second.stdout) == (0, first.stdout)
+
+
 @pytest.mark.parametrize(
     ("script", "words", "message"),
     [
@@ -69,6 +78,7 @@ def test_slurm_gets_a_task_for_each_gpu_and_the_users_flags(launch):
         ("tpu_pod.sh", ["--config=demo"], "after --"),
         ("slurm.sh", ["--nodes=0", "--", "--config=demo"], "1 or more"),
         ("slurm.sh", [], "after --"),
+        ("slurm.sh", ["--nodes"], "after --"),
     ],
 )
 def test_mistakes_are_refused(launch, script, words, message):
