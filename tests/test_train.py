@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -50,11 +51,12 @@ def test_a_gain_is_the_mean_difference_on_the_same_episodes(workdir):
 
 
 def test_a_finished_run_prints_its_results(cli, workdir):
-    before = (workdir / "results.json").stat().st_mtime_ns
+    stored = [workdir / "results.json", workdir / "config.json"]
+    before = [file.stat().st_mtime_ns for file in stored]
     status, out, _ = cli(CONFIG, GLYPHS, f"--workdir={workdir}")
     assert status == 0
     assert f"{rows_of(workdir / 'results.json')['protodiff']['accuracy']:.2f}" in out
-    assert (workdir / "results.json").stat().st_mtime_ns == before
+    assert [file.stat().st_mtime_ns for file in stored] == before
 
 
 def test_a_changed_default_is_reported_once(workdir, monkeypatch):
@@ -85,6 +87,18 @@ def test_eval_repeats_the_runs_own_results(cli, workdir, tmp_path):
     assert [again[name]["accuracy"] for name in ROWS] == pytest.approx(
         [first[name]["accuracy"] for name in ROWS], abs=0.06
     )
+
+
+def test_eval_records_a_changed_sampler_and_compiles_as_the_run_did(
+    cli, workdir, tmp_path, monkeypatch
+):
+    quick = mock.MagicMock()
+    monkeypatch.setattr("protodiff_jax.training.compilation.quick_compilation", quick)
+    flags = "--method=protodiff", "--config.sampler.bfloat16=true", f"--out={tmp_path}/r.csv"
+    status, out, err = cli("eval", f"--workdir={workdir}", GLYPHS, *flags)
+    assert (status, "sampler.bfloat16" in out, "will hold JSON" in err) == (0, True, True)
+    assert json.loads((tmp_path / "r.csv").read_text())["overrides"] == {"sampler.bfloat16": True}
+    quick.assert_called_once()
 
 
 def test_a_transductive_row_is_marked_beside_its_inductive_namesake(cli, workdir, tmp_path):

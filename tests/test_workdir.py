@@ -95,6 +95,25 @@ def test_a_later_releases_keys_and_defaults_are_no_difference(tmp_path):
     )
 
 
+def test_another_sampler_is_sent_to_eval(tmp_path):
+    with pytest.raises(UserError, match="protodiff eval"):
+        started(tmp_path).reconcile(load_request("mini_1shot:smoke", ["--config.sampler.steps=2"]))
+
+
+def test_what_is_no_workdir_is_called_what_it_is(place):
+    started(place / "sweep/runs/one")
+    for name, message in {"sweep": "holds a sweep", "none": "no such folder"}.items():
+        with pytest.raises(UserError, match=message):
+            Workdir(place / name).config()
+
+
+def test_a_newer_releases_key_asks_for_an_upgrade(tmp_path):
+    folder = started(tmp_path)
+    folder.describe({"config": {"sampler.novelty": 1}})
+    with pytest.raises(UserError, match=r"sampler.novelty. Upgrade"):
+        folder.config()
+
+
 def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"format": 99}')
     with pytest.raises(UserError, match="Upgrade"):

@@ -1,7 +1,9 @@
 """`protodiff eval`: scores a workdir's methods, or those that need no training, on episodes."""
 
 import argparse
+import contextlib
 import dataclasses
+import logging
 import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -19,6 +21,7 @@ MOST_EPISODES = 1_000_000
 _POOL = 5
 # Omniglot's protocol, for classes that are as small as its own and have groups.
 _QUERIES_IN_GROUPS, _SMALL_CLASS = 5, 20
+logger = logging.getLogger(__name__)
 
 
 def _number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
@@ -60,6 +63,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Prints the table, and writes it in the form of `results.json` if asked."""
+    from protodiff_jax.training.compilation import quick_compilation
+    from protodiff_jax.training.workdir import Workdir
+
+    # Code that is compiled otherwise than the run's own rounds otherwise, and breaks ties anew.
+    quick = arguments.workdir and Workdir(arguments.workdir).config().quick_compile
+    with quick_compilation() if quick else contextlib.nullcontext():
+        _evaluate(arguments)
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
     from protodiff_jax import data
     from protodiff_jax.configuration import from_flat, parse_overrides
     from protodiff_jax.evaluation import results
@@ -70,6 +83,8 @@ def run(arguments: argparse.Namespace) -> None:
     if overrides and not arguments.workdir:
         raise UserError("--config.KEY=VALUE applies to a --workdir, and not to an --encoder.")
     check_output(arguments.out, arguments.data)
+    if arguments.out and arguments.out.suffix.lower() != ".json":
+        logger.warning("%s will hold JSON, whatever its name says.", arguments.out)
     model = load_model(arguments.workdir, overrides) if arguments.workdir else None
     config = model.config if model else from_flat({"encoder.name": arguments.encoder})
     dataset = data.open_dataset(arguments.data, arguments.splits)
@@ -92,8 +107,10 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         comparison = testing.compare_frozen(config, methods, protocol, data.from_imagenet(dataset))
     print(results.format_table(comparison.rows))
+    for key, value in overrides.items():
+        print(f"With {key} = {value}.")
     if arguments.out:
-        comparison.write(arguments.out)
+        comparison.write(arguments.out, **({"overrides": overrides} if overrides else {}))
 
 
 def _episode_spec(

@@ -50,9 +50,15 @@ def check_config(config: ConfigDict) -> None:
     if config.encoder.frozen and not build.has_stage_one(config):
         raise UserError("config.encoder.frozen needs a stage 1. Raise config.pretrain.steps.")
     if config.generator.width % config.generator.heads:
-        raise UserError("Make config.generator.width a multiple of config.generator.heads.")
+        raise UserError(
+            f"Make config.generator.width ({config.generator.width}) a multiple of "
+            f"config.generator.heads ({config.generator.heads})."
+        )
     if config.sampler.steps > config.generator.timesteps:
-        raise UserError("Make config.sampler.steps at most config.generator.timesteps.")
+        raise UserError(
+            f"Make config.sampler.steps ({config.sampler.steps}) at most "
+            f"config.generator.timesteps ({config.generator.timesteps})."
+        )
     if config.data.rotations and build.encoder(config).view is None:
         raise UserError("config.data.rotations needs an image encoder that is trained. Unset it.")
     choose(diffusion.SAMPLERS, config.sampler.name, "config.sampler.name")

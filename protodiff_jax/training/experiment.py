@@ -80,7 +80,7 @@ def _run_experiment(
     with folder.locked():
         # Another run may have started here before the lock was ours.
         config = folder.reconcile(dataclasses.replace(request, config=config))
-        description = _describe(folder, request, config, parts)
+        description = _describe(folder, request, config, parts, finished=bool(rows))
         folder.note_source(location, splits)
         if rows:
             return rows
@@ -156,9 +156,13 @@ def checked_splits(config: ConfigDict, dataset: data.Dataset, path: str) -> dict
 
 
 def _describe(
-    folder: Workdir, request: Request, config: ConfigDict, parts: dict[str, data.Split]
+    folder: Workdir,
+    request: Request,
+    config: ConfigDict,
+    parts: dict[str, data.Split],
+    finished: bool,
 ) -> Record:
-    """Writes `config.json`, unless the folder holds an experiment on other classes."""
+    """Refuses other classes than the folder's, and writes an unfinished run's `config.json`."""
     classes = {
         name: hashlib.sha256(repr((split.classes, np.bincount(split.labels).tolist())).encode())
         .hexdigest()[:16]
@@ -180,7 +184,8 @@ def _describe(
         description = {"name": request.name, "data": classes, "batch_sizes": sizes}
         description["defaults"] = request.defaults
     description["config"] = flatten(config)
-    folder.describe(description)
+    if not finished:
+        folder.describe(description)
     _require_agreement(folder, folder.exists())
     return description
 

@@ -164,7 +164,8 @@ class TaskPictures:
     def _has_maps(self, shown: Illustration) -> bool:
         if not (able := hasattr(shown.encoder.network, "read_out")):
             self._note(
-                "There is no Grad-CAM: it needs a convolutional encoder that was trained here."
+                "There is no Grad-CAM: it needs a convolutional encoder that was trained here, "
+                "and that has a read_out method."
             )
         return able
 

@@ -68,8 +68,11 @@ class Workdir:
     def description(self) -> Record:
         """The contents of `config.json`."""
         if not self.exists():
+            if any(self.path.glob("runs/*/config.json")):
+                raise UserError(f"{self.path} holds a sweep. Give one of the folders in its runs/.")
+            lack = "it has no config.json" if self.path.exists() else "there is no such folder"
             raise UserError(
-                f"{self.path} is not a workdir: it has no config.json. "
+                f"{self.path} is not a workdir: {lack}. "
                 "Give the folder that `protodiff train` wrote."
             )
         return read_json(self._description, FORMAT)
@@ -80,7 +83,13 @@ class Workdir:
 
     def config(self) -> ConfigDict:
         """The stored config. Keys that it predates take their defaults."""
-        return from_flat(self.description()["config"])
+        stored = self.description()["config"]
+        if unknown := sorted(stored.keys() - flatten(from_flat({})).keys()):
+            raise UserError(
+                f"{self._description} has keys that this release lacks: {', '.join(unknown)}. "
+                "Upgrade protodiff-jax, or use the copy that trained it."
+            )
+        return from_flat(stored)
 
     def note_source(self, data: str, splits: str | None) -> None:
         """Remembers where the data was, as a hint for `protodiff report`."""
@@ -114,7 +123,7 @@ class Workdir:
         if not self.exists():
             return request.config
         stored, asked = self.description(), flatten(request.config)
-        merged: Flat = flatten(from_flat(stored["config"]))
+        merged: Flat = flatten(self.config())
         differences = []
         for key, value in asked.items():
             if value == merged[key]:
@@ -127,9 +136,12 @@ class Workdir:
             else:
                 differences.append(f"{key} (there {merged[key]!r}, here {value!r})")
         if differences:
+            cure = "Choose another --workdir."
+            if all(difference.startswith("sampler.") for difference in differences):
+                cure = "To test with another sampler, give those flags to `protodiff eval`."
             raise UserError(
                 f"{self.path} holds another experiment. These keys differ: "
-                f"{'; '.join(differences)}. Choose another --workdir."
+                f"{'; '.join(differences)}. {cure}"
             )
         return from_flat(merged)
 
