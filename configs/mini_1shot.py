@@ -1,7 +1,7 @@
 """ProtoDiff on miniImageNet, 5-way 1-shot, with a ResNet-12.
 
 The paper's figures: Classifier-Baseline 58.91, Meta-Baseline 63.17, ProtoDiff 66.63.
-`:cpu` takes under an hour on 2 cores; docs/results.md has what it scores.
+`:cpu` takes 24 minutes of one core; docs/results.md has what it scores.
 `:cpu,paper_episodes` is the paper's stage 2 on that run's stage 1.
 """
 
