@@ -49,6 +49,23 @@ def inverse_lengths(vectors: Float[Array, "... dim"]) -> Float[Array, "... 1"]:
     return jax.lax.rsqrt(jnp.square(vectors).sum(-1, keepdims=True) + 1e-12)
 
 
+@jax.custom_jvp
+def greatest(values: Float[Array, "... choice"]) -> Float[Array, "..."]:
+    """The maximum over the last axis. Its gradient goes to the first greatest entry.
+
+    That of `max` divides by how many entries equal the maximum. If the compiler computes them a
+    second time and rounds otherwise, none does, and the gradient is NaN.
+    """
+    return values.max(-1)
+
+
+@greatest.defjvp
+def _greatest_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (values,), (changes,) = primals, tangents
+    won = jnp.arange(values.shape[-1]) == values.argmax(-1, keepdims=True)
+    return greatest(values), jnp.where(won, changes, 0).sum(-1)
+
+
 def squared_distances(
     rows: Float[Array, "row dim"], columns: Float[Array, "column dim"]
 ) -> Float[Array, "row column"]:

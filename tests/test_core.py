@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from protodiff_jax import prototypes, whitening
 from protodiff_jax.evaluation.statistics import mean_and_interval
+from protodiff_jax.prototypes import greatest
 
 
 def test_class_means_skip_padding_and_leave_an_empty_class_at_zero():
@@ -50,3 +51,10 @@ def test_whitening_evens_out_a_stretched_axis():
 def test_the_interval_is_students():
     # Mean 2, standard error 1/√3, and t(0.975, 2) = 4.3027.
     assert mean_and_interval(np.array([1, 2, 3])) == pytest.approx((2, 4.3027 / 3**0.5), rel=1e-4)
+
+
+def test_the_gradient_of_greatest_goes_whole_to_the_first_winner():
+    values = jnp.array([[1.0, 3.0, 3.0], [-2.0, -5.0, -4.0]])
+    assert greatest(values).tolist() == [3, -2]
+    gradient = jax.grad(lambda values: greatest(values) @ jnp.array([2.0, 7.0]))(values)
+    assert gradient.tolist() == [[0, 2, 0], [7, 0, 0]]

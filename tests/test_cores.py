@@ -54,13 +54,23 @@ def test_a_bad_number_of_cores_is_named(environment, count):
         cores.make_devices()
 
 
+def train(count, *words):
+    variables = os.environ | {"PROTODIFF_CORES": count, "JAX_PLATFORMS": "cpu"}
+    variables.pop("JAX_NUM_CPU_DEVICES", None)
+    subprocess.run([sys.executable, MAIN, *words], env=variables, check=True, capture_output=True)
+
+
+def test_imp_trains_with_one_task_a_core(real_data, tmp_path):
+    """Here XLA rounds the unlabelled clusters' densities in two ways: see `greatest`."""
+    words = ["--config=imp_omniglot_semi:smoke", f"--data={real_data}/omniglot"]
+    train("2", *words, "--config.methods=imp", f"--workdir={tmp_path}")
+    assert json.loads((tmp_path / "results.json").read_text())["results"][-1]["accuracy"] > 40
+
+
 def test_three_cores_keep_the_batch_sizes_and_train_as_one_does(tmp_path):
     for count in ("1", "3"):
         words = ["--config=mini_1shot:smoke", "--data=glyphs:small", "--config.methods=protonet"]
-        variables = os.environ | {"PROTODIFF_CORES": count, "JAX_PLATFORMS": "cpu"}
-        variables.pop("JAX_NUM_CPU_DEVICES", None)
-        command = [sys.executable, MAIN, *words, f"--workdir={tmp_path / count}"]
-        subprocess.run(command, env=variables, check=True, capture_output=True)
+        train(count, *words, f"--workdir={tmp_path / count}")
     assert len(json.loads((tmp_path / "3/environment.json").read_text())["devices"]) == 3
     sizes = json.loads((tmp_path / "3/config.json").read_text())["batch_sizes"]
     assert sizes == {"pretrain.batch": 16, "episodic.tasks": 2}

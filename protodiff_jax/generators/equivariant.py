@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from protodiff_jax.generators.affinities import Links
+from protodiff_jax.prototypes import greatest
 
 Parameters = dict[str, Array]
 
@@ -191,7 +192,7 @@ def _present(problem: Problem, logits: Array) -> Array:
 
 
 def _best(problem: Problem, values: Float[Array, "feature column row"]) -> Array:
-    return jnp.where(_classes(problem)[:, None], values, _ABSENT).max(1)
+    return greatest(jnp.moveaxis(jnp.where(_classes(problem)[:, None], values, _ABSENT), 1, -1))
 
 
 def _cues(parameters: Parameters, links: Links, problem: Problem, *, stored: bool) -> Cues:

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 from protodiff_jax.episodes import Task
 from protodiff_jax.learners.base import Learner, Logits, Queries
 from protodiff_jax.learners.imp import imp_clusters, imp_threshold
-from protodiff_jax.prototypes import Prototypes, slot_distances
+from protodiff_jax.prototypes import Prototypes, greatest, slot_distances
 
 
 class DPMeans(Learner):
@@ -30,4 +30,4 @@ class DPMeans(Learner):
         return clusters.of_classes(task)
 
     def logits(self, prototypes: Prototypes, queries: Queries) -> Logits:
-        return -slot_distances(queries, prototypes).min(-1)
+        return greatest(-slot_distances(queries, prototypes))

@@ -26,6 +26,7 @@ from protodiff_jax.prototypes import (
     accuracy,
     by_class,
     class_means,
+    greatest,
     slot_distances,
     squared_distances,
 )
@@ -191,7 +192,7 @@ class IMP(Learner):
         return self.clusters(task, labelled_only=not train).of_classes(task)
 
     def logits(self, prototypes: Prototypes, queries: Queries) -> Logits:
-        nearest = slot_distances(queries, prototypes).min(-1)
+        nearest = -greatest(-slot_distances(queries, prototypes))
         return log_density(nearest, self.sigma_labelled, queries.shape[1])
 
     def loss(
@@ -202,7 +203,7 @@ class IMP(Learner):
         unlabelled = clusters.mask & (clusters.labels == UNLABELLED)
         distances = squared_distances(queries, clusters.means)
         densities = log_density(distances, self.sigma_unlabelled, queries.shape[1])
-        wrong = jnp.where(unlabelled, densities, IMPOSSIBLE).max(-1, keepdims=True)
+        wrong = greatest(jnp.where(unlabelled, densities, IMPOSSIBLE))[:, None]
         logits = self.logits(prototypes, queries)
         loss, metrics = classification_loss(jnp.concatenate([logits, wrong], axis=1), labels)
         return loss, metrics | {

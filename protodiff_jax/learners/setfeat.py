@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from protodiff_jax.episodes import Task
 from protodiff_jax.learners.base import Logits, Queries
 from protodiff_jax.learners.means import MetaBaseline
-from protodiff_jax.prototypes import Prototypes, unit
+from protodiff_jax.prototypes import Prototypes, greatest, unit
 
 
 class SetFeat(MetaBaseline):
@@ -26,4 +26,4 @@ class SetFeat(MetaBaseline):
     def logits(self, prototypes: Prototypes, queries: Queries) -> Logits:
         sets = unit(queries.reshape(len(queries), self.slots, -1))
         cosines = jnp.einsum("qad,wbd->qwab", sets, unit(prototypes.vectors))
-        return self.scale * cosines.max(-1).mean(-1)
+        return self.scale * greatest(cosines).mean(-1)
