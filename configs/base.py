@@ -178,7 +178,8 @@ def small_generator(config: ConfigDict) -> None:
 def smoke(config: ConfigDict) -> None:
     """Every stage, with checkpoints, in under a minute. The accuracy means nothing."""
     config.quick_compile = True
-    config.data.update(store_size=16, image_size=16, examples_per_class=20)
+    needed = config.episode.shot + config.episode.query + config.episode.unlabelled
+    config.data.update(store_size=16, image_size=16, examples_per_class=max(20, needed))
     config.encoder.update(widths=(8, 8))
     if config.encoder.name.startswith("resnet"):
         config.encoder.name = "conv4"

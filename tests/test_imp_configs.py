@@ -22,6 +22,8 @@ def test_every_config_compares_imp_with_a_protonet(name, variant):
     check_config(config)
     assert config.methods[0] == "protonet" and config.methods[-1] == "imp"
     assert config.episode.unlabelled == config.episode.distractors == 5 * name.endswith("semi")
+    needed = config.episode.shot + config.episode.query + config.episode.unlabelled
+    assert not 0 < config.data.examples_per_class < needed
 
 
 def test_a_stage_one_that_read_every_label_is_not_reused_for_a_labelled_share():
