@@ -83,7 +83,9 @@ class Workdir:
 
     def config(self) -> ConfigDict:
         """The stored config. Keys that it predates take their defaults."""
-        stored = self.description()["config"]
+        return self._whole(self.description()["config"])
+
+    def _whole(self, stored: Flat) -> ConfigDict:
         if unknown := sorted(stored.keys() - flatten(from_flat({})).keys()):
             raise UserError(
                 f"{self._description} has keys that this release lacks: {', '.join(unknown)}. "
@@ -123,7 +125,7 @@ class Workdir:
         if not self.exists():
             return request.config
         stored, asked = self.description(), flatten(request.config)
-        merged: Flat = flatten(self.config())
+        merged: Flat = flatten(self._whole(stored["config"]))
         differences = []
         for key, value in asked.items():
             if value == merged[key]:
