@@ -7,7 +7,6 @@ it goes through the same steps at a toy size.
 """
 
 import argparse
-import contextlib
 import sys
 import time
 from collections.abc import Iterator
@@ -150,7 +149,7 @@ def main() -> int:
     config, passed = configured("mini_1shot:smoke" if toy else "mini_1shot", changes), True
     for settings, key in ((config.pretrain, "batch"), (config.episodic, "tasks")):
         settings[key] += -settings[key] % jax.device_count()
-    with quick_compilation() if toy else contextlib.nullcontext():
+    with quick_compilation(toy):
         for name, error, most in checks():
             print(f"{'ok' if error <= most else 'FAILED':7}{name} (error {error:.1e})", flush=True)
             passed &= error <= most

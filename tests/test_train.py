@@ -98,7 +98,7 @@ def test_eval_records_a_changed_sampler_and_compiles_as_the_run_did(
     status, out, err = cli("eval", f"--workdir={workdir}", GLYPHS, *flags)
     assert (status, "sampler.bfloat16" in out, "will hold JSON" in err) == (0, True, True)
     assert json.loads((tmp_path / "r.csv").read_text())["overrides"] == {"sampler.bfloat16": True}
-    quick.assert_called_once()
+    quick.assert_called_once_with(True)
 
 
 def test_a_transductive_row_is_marked_beside_its_inductive_namesake(cli, workdir, tmp_path):

@@ -1,7 +1,6 @@
 """`protodiff eval`: scores a workdir's methods, or those that need no training, on episodes."""
 
 import argparse
-import contextlib
 import dataclasses
 import logging
 import math
@@ -68,7 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     # Code that is compiled otherwise than the run's own rounds otherwise, and breaks ties anew.
     quick = arguments.workdir and Workdir(arguments.workdir).config().quick_compile
-    with quick_compilation() if quick else contextlib.nullcontext():
+    with quick_compilation(bool(quick)):
         _evaluate(arguments)
 
 

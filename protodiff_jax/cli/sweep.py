@@ -1,7 +1,6 @@
 """`protodiff sweep`."""
 
 import argparse
-import contextlib
 from pathlib import Path
 
 from protodiff_jax.cli.train import add_experiment_arguments
@@ -42,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     workdir = as_path(arguments.workdir or Path("runs") / _default_name(arguments.config))
     source = (arguments.data, arguments.splits)
     quick = all(ablation.config.quick_compile for ablation in sweep.values())
-    with quick_compilation() if quick else contextlib.nullcontext():
+    with quick_compilation(quick):
         for name, result in run_sweep(sweep, workdir, *source, arguments.split, arguments.reuse):
             write_ablation(workdir, name, result)
             print(markdown(result), flush=True)

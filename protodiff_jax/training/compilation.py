@@ -12,8 +12,11 @@ _HAS_OLD_EMITTERS = jax.__version_info__[:2] == (0, 10)
 
 
 @contextlib.contextmanager
-def quick_compilation() -> Iterator[None]:
+def quick_compilation(enabled: bool = True) -> Iterator[None]:
     """Compiles without optimising. It saves most if JAX has computed nothing before it."""
+    if not enabled:
+        yield
+        return
     flags, before = (
         os.environ.get("XLA_FLAGS", ""),
         jax.config.read("jax_disable_most_optimizations"),

@@ -1,6 +1,5 @@
 """One experiment, from a config and a data set to `results.json`."""
 
-import contextlib
 import dataclasses
 import hashlib
 import importlib.metadata
@@ -51,7 +50,7 @@ def run_experiment(
     `config.evaluation.dataset` is. Each stage writes a trace under `profile`. On a pod, every host
     calls this with the same arguments.
     """
-    with quick_compilation() if request.config.quick_compile else contextlib.nullcontext():
+    with quick_compilation(request.config.quick_compile):
         return _run_experiment(request, workdir, data_path, splits, reuse, test, test_data, profile)
 
 
