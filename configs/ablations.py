@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from protodiff_jax import published
 from protodiff_jax.ablation import Ablation, Row
 from protodiff_jax.configs import base, imp_omniglot_semi, mini_1shot, mini_dinov2
-from protodiff_jax.errors import UserError, choose
+from protodiff_jax.errors import UserError, lookup
 
 Entry = Callable[[str], Ablation]
 # The paper's rows are all tested this way, whichever sampler the config has.
@@ -208,7 +208,7 @@ def get_config(words: str = "") -> dict[str, Ablation]:
     groups = {name: [name] for name in ABLATIONS} | {"all": list(PROTODIFF_TABLE)}
     given = [word for word in words.split(",") if word]
     variants = [word for word in given if word in ("smoke", *_VARIANTS)]
-    asked = [choose(groups, word, "ablation") for word in given if word not in variants]
+    asked = [lookup(groups, word, "ablation") for word in given if word not in variants]
     if not asked:
         raise UserError(f"Name an ablation, as in ablations.py:layers,cpu: {', '.join(groups)}.")
     names = [name for group in asked for name in group]

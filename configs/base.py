@@ -5,7 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from protodiff_jax.errors import choose
+from protodiff_jax.errors import lookup
 
 Variant = Callable[[ConfigDict], None]
 
@@ -228,5 +228,5 @@ def smoke(config: ConfigDict) -> None:
 def with_variants(config: ConfigDict, names: str, variants: Mapping[str, Variant]) -> ConfigDict:
     """Applies the comma-separated variants in order, but for `smoke`, which goes last."""
     for name in sorted(filter(None, names.split(",")), key=lambda name: name == "smoke"):
-        choose({"smoke": smoke, **variants}, name, "variant")(config)
+        lookup({"smoke": smoke, **variants}, name, "variant")(config)
     return config

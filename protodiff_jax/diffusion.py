@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from protodiff_jax.errors import UserError, choose
+from protodiff_jax.errors import UserError, lookup
 
 Denoiser = Callable[[Array, Array], Array]
 
@@ -36,7 +36,7 @@ def make_schedule(name: str = "cosine", steps: int = 100) -> Float[Array, " time
     >>> round(float(make_schedule("paper", 100)[-1]), 3)
     0.602
     """
-    betas = choose(SCHEDULES, name, "noise schedule")(steps)
+    betas = lookup(SCHEDULES, name, "noise schedule")(steps)
     return jnp.asarray(np.cumprod(np.append(1.0, 1 - betas)), jnp.float32)
 
 
@@ -87,7 +87,7 @@ def sample(
     >>> sample(jax.random.key(0), lambda x, t: jnp.ones(2), (2,), make_schedule()).tolist()
     [1.0, 1.0]
     """
-    move = choose(SAMPLERS, sampler, "sampler")
+    move = lookup(SAMPLERS, sampler, "sampler")
     last = len(alpha_bars) - 1
     if not 1 <= steps <= last:
         raise UserError(f"A sampler cannot take {steps} steps. Choose from 1 to T = {last}.")

@@ -28,7 +28,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
 
 
-def choose(table: Mapping[str, Entry], name: str, what: str) -> Entry:
+def lookup(table: Mapping[str, Entry], name: str, what: str) -> Entry:
     """`table[name]`, or a `UserError` about an unknown `what`."""
     if name not in table:
         raise UserError(f"Unknown {what} {name!r}. {suggestion(name, table)}")

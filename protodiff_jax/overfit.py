@@ -7,7 +7,7 @@ import jax
 import optax
 from jaxtyping import Array, Float, Int
 
-from protodiff_jax.errors import choose
+from protodiff_jax.errors import lookup
 from protodiff_jax.prototypes import class_means, cosine_logits, cross_entropy
 from protodiff_jax.runtime import backend
 
@@ -59,7 +59,7 @@ def overfit_prototypes(
       vectorize: `vmap` over tasks, or take them in turn. The default takes them in turn when an
         encoder is tuned on a CPU, where that is faster, and else uses `vmap`.
     """
-    descent = choose(OPTIMIZERS, optimizer, "inner-loop optimizer")(learning_rate)
+    descent = lookup(OPTIMIZERS, optimizer, "inner-loop optimizer")(learning_rate)
     if vectorize is None:
         vectorize = encode is None or not backend.on_cpu()
 

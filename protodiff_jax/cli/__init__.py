@@ -15,11 +15,10 @@ import sys
 import time
 from collections.abc import Sequence
 
-from protodiff_jax import errors
 from protodiff_jax.cli import cache
 from protodiff_jax.cli.interrupts import insistent_interrupts
 from protodiff_jax.cli.pod import on_pod
-from protodiff_jax.errors import UserError, suggestion
+from protodiff_jax.errors import UserError, lookup, suggestion
 from protodiff_jax.files import cache_limit
 from protodiff_jax.runtime import process
 
@@ -71,7 +70,7 @@ def _run(words: list[str]) -> None:
     if not sys.stderr.isatty():  # A log keeps every redrawing of a progress bar.
         os.environ.setdefault("TQDM_MININTERVAL", "60")
         os.environ.setdefault("TQDM_MAXINTERVAL", "60")
-    summary = errors.choose(COMMANDS, name, "command")  # A bare `choose` is the command's module.
+    summary = lookup(COMMANDS, name, "command")
     command = importlib.import_module(f"{__name__}.{name}")
     parser = argparse.ArgumentParser(f"protodiff {name}", description=summary, allow_abbrev=False)
     command.add_arguments(parser)

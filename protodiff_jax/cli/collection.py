@@ -15,7 +15,7 @@ from protodiff_jax.data import Dataset, folders, open_dataset
 from protodiff_jax.data.images import read_image
 from protodiff_jax.data.labelled import is_table, read_images
 from protodiff_jax.data.layouts.features import read_columns
-from protodiff_jax.errors import UserError, choose
+from protodiff_jax.errors import UserError, lookup
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ def _from_npz(arguments: argparse.Namespace, path: Path) -> Collection:
 def _from_dataset(arguments: argparse.Namespace, dataset: Dataset) -> Collection:
     splits = list(dataset.splits.values())
     if arguments.split:
-        splits = [choose(dataset.splits, arguments.split, f"split of {arguments.data}")]
+        splits = [lookup(dataset.splits, arguments.split, f"split of {arguments.data}")]
     paths = [path for split in splits for path in split.paths]
     labels = [split.classes[label] for split in splits for label in split.labels]
     if not splits[0].read:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from protodiff_jax.cli import encoder_flags
 from protodiff_jax.cli.paths import check_output, user_path
-from protodiff_jax.errors import choose, counted
+from protodiff_jax.errors import counted, lookup
 from protodiff_jax.files import atomic_path
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
         else:
             splits = open_dataset(arguments.data, arguments.splits).splits
             if arguments.split:
-                splits = {arguments.split: choose(splits, arguments.split, "split")}
+                splits = {arguments.split: lookup(splits, arguments.split, "split")}
             embedder = encoder_flags.load_embedder(arguments)
             for name, split in splits.items():
                 features.append(embed_split(embedder, split))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from protodiff_jax.cli.paths import check_output, user_path
-from protodiff_jax.errors import UserError, choose
+from protodiff_jax.errors import UserError, lookup
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -97,7 +97,7 @@ def protocol(arguments: argparse.Namespace, config: "ConfigDict", dataset: "Data
     from protodiff_jax.evaluation.results import Protocol
     from protodiff_jax.models.examples import first_examples
 
-    split = choose(dataset.splits, arguments.split, f"split of {arguments.data}")
+    split = lookup(dataset.splits, arguments.split, f"split of {arguments.data}")
     usual = EpisodeSpec(**config.episode.to_dict())
     small_classes = len(split.labels) <= _SMALL_CLASS * len(split.classes)
     if not arguments.workdir and split.groups is not None and small_classes:

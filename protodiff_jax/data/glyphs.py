@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from protodiff_jax.data.examples import Example, Parts
 from protodiff_jax.data.split_names import SPLITS
-from protodiff_jax.errors import choose
+from protodiff_jax.errors import lookup
 from protodiff_jax.files import atomic_path, cache_dir
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ Faces = list[ImageFont.FreeTypeFont]
 
 def read_glyphs(variant: str) -> Parts:
     """The examples of one of `VARIANTS`, which are drawn once and then kept in the cache."""
-    counts, strength = choose(VARIANTS, variant, "built-in data set")
+    counts, strength = lookup(VARIANTS, variant, "built-in data set")
     fonts = importlib.metadata.version("matplotlib")
     path = cache_dir("glyphs") / f"v{FORMAT}-{sum(counts)}x{strength}-matplotlib-{fonts}.npz"
     if not path.exists():

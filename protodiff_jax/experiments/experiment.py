@@ -13,7 +13,7 @@ import numpy as np
 
 from protodiff_jax import data
 from protodiff_jax.configuration import Request
-from protodiff_jax.errors import UserError, choose
+from protodiff_jax.errors import UserError, lookup
 from protodiff_jax.evaluation import results
 from protodiff_jax.experiments.forecast import warn_if_slow
 from protodiff_jax.experiments.initial import settled
@@ -89,7 +89,7 @@ def _check_request(plan: Plan, request: Request) -> None:
     """Refuses a mistyped encoder, and names the command line's keys that nothing here reads."""
     for name, *_ in map(parse_name, split_name(plan.encoder_name)):
         if plan.pretrained and name.isidentifier() and not Path(name).exists():
-            choose(names.table("encoder"), name, "config.encoder.name")
+            lookup(names.table("encoder"), name, "config.encoder.name")
     for key in request.overrides.keys() - _OF_THE_RUN.union(*plan.keys.values()):
         logger.warning("config.%s has no effect: no part of this experiment reads it.", key)
 

@@ -17,7 +17,7 @@ from PIL import Image
 from protodiff_jax.data.examples import files_key
 from protodiff_jax.encoders.resnet import ResNet
 from protodiff_jax.encoders.siglip import ImageTower
-from protodiff_jax.errors import UserError, choose
+from protodiff_jax.errors import UserError, lookup
 from protodiff_jax.hub import convert, download, preprocessing, resnet12, running
 from protodiff_jax.hub.cache import Cache
 from protodiff_jax.hub.embedder import Embedder, TextEncoder, join, unit_rows
@@ -53,7 +53,7 @@ def _load_one(name: str) -> tuple[Embedder, Callable[[], int]]:
         return trained, lambda: trained.encode(trained.prepare(Image.new("RGB", (8, 8)))[None]).size
     options = ending.split(":") if ending else []
     for option in options:
-        choose(READOUTS | {"bfloat16": None}, option, "readout or precision")
+        lookup(READOUTS | {"bfloat16": None}, option, "readout or precision")
     readout, bfloat16 = "layers" if "layers" in options else "pooled", "bfloat16" in options
 
     config = download.model_settings(model, "config.json")

@@ -11,7 +11,7 @@ from protodiff_jax import plugins
 from protodiff_jax.configuration import Flat
 from protodiff_jax.data.augment import View
 from protodiff_jax.episodes import EpisodeSpec
-from protodiff_jax.errors import UserError, choose
+from protodiff_jax.errors import UserError, lookup
 from protodiff_jax.generators.attachment import Attachment
 from protodiff_jax.generators.conditions import CONDITIONS
 from protodiff_jax.generators.denoiser import Denoiser
@@ -64,7 +64,7 @@ class _Reader:
         return kind(**options)
 
     def dtype(self) -> Any:
-        return choose(DTYPES, self["encoder.dtype"], "config.encoder.dtype")
+        return lookup(DTYPES, self["encoder.dtype"], "config.encoder.dtype")
 
 
 def make_plan(settings: Flat) -> Plan:
@@ -156,7 +156,7 @@ def _attachment(reader: _Reader, kind: Any, pretrained: bool) -> Attachment:
         "generator",
         "sampler",
         network=lambda: reader.make(Denoiser, "generator", "sampler", dtype=reader.dtype),
-        condition=lambda: choose(
+        condition=lambda: lookup(
             CONDITIONS, reader["generator.condition"], "generator condition"
         )(),
         sampler=lambda: reader["sampler.name"],

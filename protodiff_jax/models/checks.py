@@ -6,7 +6,7 @@ import math
 from protodiff_jax import diffusion, overfit
 from protodiff_jax.configuration import Flat, defaults
 from protodiff_jax.episodes import EpisodeSpec
-from protodiff_jax.errors import UserError, choose
+from protodiff_jax.errors import UserError, lookup
 from protodiff_jax.generators.attachment import Attachment
 from protodiff_jax.generators.denoiser import Denoiser
 from protodiff_jax.models import names
@@ -54,7 +54,7 @@ def check_settings(settings: Flat) -> None:
             raise UserError(f"config.{key} reaches no field. Give a class that field, or drop it.")
         _check_range(key, settings[key])
     for key, table in _CHOICES.items():
-        choose(table, settings[key], f"config.{key}")
+        lookup(table, settings[key], f"config.{key}")
     methods = settings["methods"]
     if not methods or len(set(methods)) < len(methods):
         raise UserError("config.methods must name one method or more, each once.")

@@ -15,7 +15,7 @@ from protodiff_jax.encoders.convnets import Conv4, ResNet12
 from protodiff_jax.encoders.resnet import ResNet, ResNet50
 from protodiff_jax.encoders.setfeat import SetFeat4, SetFeat12
 from protodiff_jax.encoders.vectors import MLP, Identity
-from protodiff_jax.errors import UserError, choose, suggestion
+from protodiff_jax.errors import UserError, lookup, suggestion
 from protodiff_jax.generators.base import Generator
 from protodiff_jax.generators.diffusion import Diffusion
 from protodiff_jax.generators.flow import Flow
@@ -155,7 +155,7 @@ def meanings(name: str, trained: Trained, unlabelled: bool) -> list[Method]:
     """
     every = (*METHODS.values(), *_UNLISTED)
     untrained = {each: method for method in every for each in (method.label, method.name)}
-    first = choose({**untrained, **trained}, name, "method")
+    first = lookup({**untrained, **trained}, name, "method")
     other = untrained.get(name, first)
     both = unlabelled and other.reads_unlabelled and not first.reads_unlabelled
     return [first, other] if both else [first]

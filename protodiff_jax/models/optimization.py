@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import optax
 
-from protodiff_jax.errors import choose
+from protodiff_jax.errors import lookup
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Optimization:
             "cosine": optax.cosine_decay_schedule(1.0, steps - warmup),
             "milestones": optax.piecewise_constant_schedule(1.0, drops),
         }
-        after_warmup = choose(schedules, self.schedule, "learning-rate schedule")
+        after_warmup = lookup(schedules, self.schedule, "learning-rate schedule")
         ramp = optax.linear_schedule(0.0, 1.0, warmup) if warmup else after_warmup
         decay = optax.add_decayed_weights(self.weight_decay)
         rules = {
@@ -48,7 +48,7 @@ class Optimization:
         # Checkpoints name the optimizer's state by its place in this chain.
         return optax.chain(
             optax.clip_by_global_norm(self.clip) if self.clip else optax.identity(),
-            *choose(rules, self.optimizer, "optimizer"),
+            *lookup(rules, self.optimizer, "optimizer"),
             optax.partition(rates, lambda params: {part: part == "encoder" for part in params}),
             optax.scale_by_learning_rate(optax.join_schedules([ramp, after_warmup], [warmup])),
         )

@@ -15,7 +15,7 @@ from protodiff_jax import hub, plugins
 from protodiff_jax.buckets import as_path
 from protodiff_jax.configuration import Flat, whole
 from protodiff_jax.data.dataset import Split
-from protodiff_jax.errors import UserError, choose
+from protodiff_jax.errors import UserError, lookup
 from protodiff_jax.hub.embedder import Embedder
 from protodiff_jax.methods.base import Method
 from protodiff_jax.models.build import make_plan
@@ -59,7 +59,7 @@ class TrainedModel:
 
     def encoder_stage(self, method: str) -> str:
         """The stage that trained a method's encoder."""
-        choose(self.methods, method, "method for this workdir")
+        lookup(self.methods, method, "method for this workdir")
         return STAGE_ONE if method in STAGE_ONE_ROWS else self.plan.models[method].source or method
 
     def owner(self, method: Method) -> str:

@@ -21,7 +21,7 @@ def one_at_a_time(function: Callable[..., Array]) -> Callable[..., Array]:
     looped.defjvp(functools.partial(jax.jvp, function))
 
     @functools.wraps(function)
-    def choose(*arrays: Array) -> Any:
+    def dispatch(*arrays: Array) -> Any:
         return (looped if backend.on_cpu() else function)(*arrays)
 
-    return choose
+    return dispatch

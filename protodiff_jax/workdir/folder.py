@@ -13,6 +13,7 @@ import safetensors
 import safetensors.numpy
 from flax import traverse_util
 
+from protodiff_jax import older_formats
 from protodiff_jax.buckets import as_path
 from protodiff_jax.configuration import Flat
 from protodiff_jax.errors import UserError
@@ -23,7 +24,6 @@ from protodiff_jax.workdir.settings import completed
 
 FORMAT = 1
 STAGE_ONE = "pretrain"
-# Format 1 kept a generator's memory among its parameters.
 WEIGHTS_FORMAT = 2
 Record = dict[str, Any]
 Weights = dict[str, Any]
@@ -133,6 +133,5 @@ class Workdir:
                 f"{path} is damaged. Delete it and run the train command again, which rebuilds it "
                 "from the checkpoints."
             ) from error
-        if "params/generator/memory" in arrays:
-            arrays["memory"] = arrays.pop("params/generator/memory")
+        arrays = older_formats.stage_weights(arrays)
         return traverse_util.unflatten_dict(dict(sorted(arrays.items())), sep="/"), record

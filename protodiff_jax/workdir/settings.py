@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from protodiff_jax import plugins
+from protodiff_jax import older_formats, plugins
 from protodiff_jax.configuration import Flat, Request, defaults
 from protodiff_jax.errors import UserError
 
@@ -13,13 +13,6 @@ MAY_CHANGE = ("quick_compile", "encoder.remat", "overfit.tasks", "encoder.init")
 # The digest of the network that `encoder.init` names. It is stored, and cannot be set.
 INIT_DIGEST = "encoder.digest"
 _MAY_GROW = ("pretrain.steps", "episodic.steps")
-# What a workdir that predates a key was trained with, where that is not the key's default.
-_BEFORE_THE_KEY = {
-    "generator.follow": False,
-    "generator.blend_floor": 0.0,
-    "generator.blend_partners": 1,
-    "sampler.gate": 0.0,
-}
 # Changes to `:paper` and `:cpu` since the first release, which a user's own file inherits.
 _REVISED = [
     ("episodic.freeze_statistics", True, False),
@@ -31,9 +24,8 @@ logger = logging.getLogger(__name__)
 
 def predated(stored: Flat) -> Flat:
     """The keys that a stored config lacks, with the values that keep its meaning."""
-    return {
-        key: value for key, value in (defaults() | _BEFORE_THE_KEY).items() if key not in stored
-    }
+    every = defaults() | older_formats.workdir_settings(stored)
+    return {key: value for key, value in every.items() if key not in stored}
 
 
 def completed(stored: Flat, source: Path) -> Flat:

@@ -18,7 +18,7 @@ from jaxtyping import Array, Float
 
 from protodiff_jax.encoders.cpu.pooling import KEPT, max_pool, pool_windows
 from protodiff_jax.encoders.cpu.winograd import convolve_tiles, transform_kernel
-from protodiff_jax.errors import choose
+from protodiff_jax.errors import lookup
 from protodiff_jax.runtime import backend
 
 Images = Float[Array, "example height width channel"]
@@ -76,7 +76,7 @@ def convolve_and_pool(
 
 def _by_matmul(lowering: str) -> bool:
     choices = {"auto": backend.on_cpu(), "native": False, "matmul": True}
-    return choose(choices, lowering, "lowering")
+    return lookup(choices, lowering, "lowering")
 
 
 def _suits_winograd(images: Images) -> bool:
