@@ -15,11 +15,11 @@ import sys
 import time
 from collections.abc import Sequence
 
+from protodiff_jax.cache import cache_limit
 from protodiff_jax.cli import cache
 from protodiff_jax.cli.interrupts import insistent_interrupts
 from protodiff_jax.cli.pod import on_pod
 from protodiff_jax.errors import UserError, lookup, suggestion
-from protodiff_jax.files import cache_limit
 from protodiff_jax.runtime import process
 
 _BROKEN_PIPE = 141  # What a shell reports for a program that SIGPIPE ended.

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from protodiff_jax.files import cache_home, cache_limit, use_mark
+from protodiff_jax.cache import cache_home, cache_limit, use_mark
 
 # Only these folders are touched, since $PROTODIFF_CACHE may name one that holds other things.
 KINDS = ("compiled", "digests", "features", "frozen", "glyphs", "pixels", "spooled", "unpacked")

@@ -14,11 +14,11 @@ from typing import IO
 
 from filelock import FileLock
 
+from protodiff_jax.cache import cache_entry
 from protodiff_jax.data.downloads import reading
 from protodiff_jax.data.examples import files_key
 from protodiff_jax.data.folders import is_litter
 from protodiff_jax.errors import UserError
-from protodiff_jax.files import cache_entry
 
 logger = logging.getLogger(__name__)
 

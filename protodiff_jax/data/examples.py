@@ -12,12 +12,13 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
+from protodiff_jax.cache import cache_entry
 from protodiff_jax.data.dataset import Split
 from protodiff_jax.data.folders import order_classes
 from protodiff_jax.data.images import read_image, to_rgb
 from protodiff_jax.data.store import worker_count
 from protodiff_jax.errors import UserError
-from protodiff_jax.files import atomic_path, cache_entry
+from protodiff_jax.files import atomic_path
 
 _DIGEST_BYTES = 16
 _CHUNK = 256

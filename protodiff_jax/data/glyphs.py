@@ -12,10 +12,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
+from protodiff_jax.cache import cache_dir
 from protodiff_jax.data.examples import Example, Parts
 from protodiff_jax.data.split_names import SPLITS
 from protodiff_jax.errors import lookup
-from protodiff_jax.files import atomic_path, cache_dir
+from protodiff_jax.files import atomic_path
 
 logger = logging.getLogger(__name__)
 

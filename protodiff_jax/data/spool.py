@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from protodiff_jax.cache import cache_entry
 from protodiff_jax.data.examples import UNSPLIT, Example, Parts, files_key
-from protodiff_jax.files import atomic_path, cache_entry, read_json, write_json
+from protodiff_jax.files import atomic_path, read_json, write_json
 
 logger = logging.getLogger(__name__)
 

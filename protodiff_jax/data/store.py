@@ -10,9 +10,9 @@ from filelock import FileLock
 from PIL import Image, ImageOps
 from tqdm import tqdm
 
+from protodiff_jax.cache import cache_entry
 from protodiff_jax.data.dataset import Split
 from protodiff_jax.errors import UserError
-from protodiff_jax.files import cache_entry
 from protodiff_jax.runtime import cores
 
 # Part of every store's name. Raise it when decoding or resizing would give other pixels.

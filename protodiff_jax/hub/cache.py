@@ -7,7 +7,7 @@ import sqlite3
 from collections.abc import Iterable
 from typing import Any
 
-from protodiff_jax.files import cache_entry, cache_limit
+from protodiff_jax.cache import cache_entry, cache_limit
 
 FORMAT = 1
 

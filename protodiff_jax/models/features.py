@@ -7,10 +7,11 @@ import jax
 import numpy as np
 
 from protodiff_jax import hub, plugins
+from protodiff_jax.cache import cache_entry
 from protodiff_jax.data.dataset import Split
 from protodiff_jax.data.store import load_pixels
 from protodiff_jax.errors import UserError
-from protodiff_jax.files import atomic_path, cache_entry
+from protodiff_jax.files import atomic_path
 from protodiff_jax.hub.features import embed_split
 from protodiff_jax.models.examples import Pool, batch_encoder
 from protodiff_jax.models.model import Weights

@@ -3,7 +3,7 @@
 import os
 from importlib.util import find_spec
 
-from protodiff_jax.files import cache_dir
+from protodiff_jax.cache import cache_dir
 from protodiff_jax.runtime import cores, heap
 
 # One of these exists where there is a GPU: NVIDIA's, AMD's, or either under Windows's Linux.

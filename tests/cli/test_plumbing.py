@@ -14,8 +14,9 @@ import numpy as np
 import pytest
 
 from protodiff_jax import UserError
+from protodiff_jax.cache import cache_entry, use_mark
 from protodiff_jax.cli.interrupts import insistent_interrupts
-from protodiff_jax.files import cache_entry, check_writable, use_mark, write_text
+from protodiff_jax.files import check_writable, write_text
 
 ROOT = Path(__file__).parents[2]
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from protodiff_jax import UserError
+from protodiff_jax.cache import cache_dir
 from protodiff_jax.data import open_dataset
-from protodiff_jax.files import cache_dir
 from protodiff_jax.hub import Embedder, features
 from protodiff_jax.hub.embedder import join
 from tests.tiny_models import picture, write_model
