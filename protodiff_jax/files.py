@@ -1,15 +1,18 @@
-"""Atomic writes and format versions."""
+"""The one writer of files, and the versions of their formats."""
 
 import contextlib
+import csv
 import errno
+import itertools
 import json
 import os
 import shutil
+import sys
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from protodiff_jax.buckets import as_path, is_remote
 from protodiff_jax.errors import UserError
@@ -93,6 +96,36 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
 def write_json(path: str | os.PathLike[str], value: Any) -> None:
     """Writes indented JSON atomically."""
     write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def write_csv(
+    path: str | os.PathLike[str] | None, header: Sequence[str], rows: Iterable[Sequence[object]]
+) -> None:
+    """Streams rows to a UTF-8 file, atomically, or to standard output if `path` is None.
+
+    Text that a spreadsheet would run as a formula gets a leading apostrophe. Numbers do not.
+    """
+    if path is None:
+        _write_rows(sys.stdout, header, rows)
+        return
+    with atomic_path(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        _write_rows(file, header, rows)
+
+
+def _write_rows(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    plain = csv.writer(file, lineterminator="\n")
+    # The csv module quotes a carriage return only where that is part of its line ending.
+    quoted = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL)
+    for row in itertools.chain([header], rows):
+        cells = [_cell(value) for value in row]
+        (quoted if any("\r" in str(cell) for cell in cells) else plain).writerow(cells)
+
+
+def _cell(value: object) -> object:
+    if not isinstance(value, str | os.PathLike):
+        return value
+    text = printable(os.fspath(value))
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
 
 
 def printable(text: str) -> str:

@@ -6,8 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from protodiff_jax.cli import encoder_flags
-from protodiff_jax.cli.paths import check_outputs, user_path
+from protodiff_jax.cli.flags import add_encoder_flags, check_outputs, load_embedder, user_path
 from protodiff_jax.errors import UserError, counted
 
 if TYPE_CHECKING:
@@ -18,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds this command's flags."""
-    encoder_flags.add_arguments(parser, required=False)
+    add_encoder_flags(parser, required=False)
     add = parser.add_argument
     add("--data", required=True, metavar="PATH", help="images, a data set, or .npz features")
     add("--count", required=True, type=int, metavar="N", help="try twice the number of classes")
@@ -40,11 +39,11 @@ def run(arguments: argparse.Namespace) -> None:
 
     from protodiff_jax.cli.collection import check_showable, load
     from protodiff_jax.data.labelled import holds_labels, read_labelled
+    from protodiff_jax.files import write_csv
     from protodiff_jax.labelling.choosing import check_count, pick
     from protodiff_jax.labelling.copies import THUMBNAILS, Seen
     from protodiff_jax.labelling.page import Card, write_page
     from protodiff_jax.labelling.sources import see
-    from protodiff_jax.reporting.tables import write_csv
 
     check_count(arguments.count)
     if arguments.out and holds_labels(arguments.out):
@@ -62,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
         support = read_labelled(arguments.support, arguments.nested, near=near, present=names)
     if support and has_images:
         images = [file if file.is_file() else read(str(file)) for file in support]
-        known = see(encoder_flags.load_embedder(arguments), images)
+        known = see(load_embedder(arguments), images)
     elif support:
         known = Seen.of(features[_rows_of(collection, [*support])])
 

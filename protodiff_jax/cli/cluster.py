@@ -6,8 +6,7 @@ import math
 import sys
 from typing import TYPE_CHECKING
 
-from protodiff_jax.cli import encoder_flags
-from protodiff_jax.cli.paths import check_outputs, user_path
+from protodiff_jax.cli.flags import add_encoder_flags, check_outputs, user_path
 from protodiff_jax.errors import UserError, counted
 
 if TYPE_CHECKING:
@@ -20,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds this command's flags."""
-    encoder_flags.add_arguments(parser, required=False)
+    add_encoder_flags(parser, required=False)
     add = parser.add_argument
     add("--data", required=True, metavar="PATH", help="images, a data set, or .npz features")
     add("--split", metavar="NAME", help="this split of a data set only (default: all)")
@@ -46,8 +45,8 @@ def run(arguments: argparse.Namespace) -> None:
     check_outputs(arguments, ("out", "typical", "report"), arguments.data)
 
     from protodiff_jax.cli.collection import check_showable, load
+    from protodiff_jax.files import write_csv
     from protodiff_jax.imp import clustering
-    from protodiff_jax.reporting.tables import write_csv
 
     collection = load(arguments, labelled=True)
     check_showable(collection, arguments)

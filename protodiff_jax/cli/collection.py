@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from protodiff_jax.cli import encoder_flags
-from protodiff_jax.cli.paths import user_path
+from protodiff_jax.cli.flags import load_embedder, user_path
 from protodiff_jax.data import Dataset, folders, open_dataset
 from protodiff_jax.data.images import read_image
 from protodiff_jax.data.labelled import is_table, read_images
@@ -74,7 +73,7 @@ def _from_files(arguments: argparse.Namespace, path: Path, labelled: bool) -> Co
     from protodiff_jax.hub.features import embed_readable
 
     images = read_images(path)
-    files, features = embed_readable(encoder_flags.load_embedder(arguments), images)
+    files, features = embed_readable(load_embedder(arguments), images)
     places = (file.parent.relative_to(path).parts if labelled else () for file in files)
     return Collection(features, [*map(str, files)], ["".join(parts[:1]) for parts in places], True)
 
@@ -96,7 +95,7 @@ def _from_dataset(arguments: argparse.Namespace, dataset: Dataset) -> Collection
         return Collection(np.concatenate(parts), paths, labels, False)
     from protodiff_jax.hub.features import embed_split
 
-    embedder = encoder_flags.load_embedder(arguments)
+    embedder = load_embedder(arguments)
     places = {path: (split.read, row) for split in splits for row, path in enumerate(split.paths)}
 
     def read(path: str) -> Image.Image:

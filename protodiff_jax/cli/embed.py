@@ -4,8 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
-from protodiff_jax.cli import encoder_flags
-from protodiff_jax.cli.paths import check_output, user_path
+from protodiff_jax.cli.flags import add_encoder_flags, check_output, load_embedder, user_path
 from protodiff_jax.errors import counted, lookup
 from protodiff_jax.files import atomic_path
 
@@ -14,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds this command's flags."""
-    encoder_flags.add_arguments(parser, required=True)
+    add_encoder_flags(parser, required=True)
     parser.add_argument(
         "--data", required=True, metavar="PATH", help="a data set, a folder of images or one image"
     )
@@ -43,14 +42,14 @@ def run(arguments: argparse.Namespace) -> None:
     labels, split_names = [], []
     with atomic_path(arguments.out) as scratch:
         if loose := _loose_images(arguments.data):
-            files, rows = embed_readable(encoder_flags.load_embedder(arguments), loose)
+            files, rows = embed_readable(load_embedder(arguments), loose)
             features, paths = [rows], [*map(str, files)]
             labels = split_names = [""] * len(paths)
         else:
             splits = open_dataset(arguments.data, arguments.splits).splits
             if arguments.split:
                 splits = {arguments.split: lookup(splits, arguments.split, "split")}
-            embedder = encoder_flags.load_embedder(arguments)
+            embedder = load_embedder(arguments)
             for name, split in splits.items():
                 features.append(embed_split(embedder, split))
                 labels += [split.classes[label] for label in split.labels]

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from protodiff_jax.cli.paths import check_output, user_path
+from protodiff_jax.cli.flags import check_output, user_path
 from protodiff_jax.errors import UserError, lookup
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ def check_outputs(arguments: argparse.Namespace) -> None:
 
 def write_outputs(arguments: argparse.Namespace, comparison: "Comparison", **more: Any) -> None:
     """Writes the files that the flags ask for."""
-    from protodiff_jax.reporting.tables import write_csv
+    from protodiff_jax.files import write_csv
 
     if arguments.out:
         comparison.write(arguments.out, **more)

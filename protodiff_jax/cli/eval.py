@@ -2,7 +2,8 @@
 
 import argparse
 
-from protodiff_jax.cli import encoder_flags, episode_flags
+from protodiff_jax.cli import episode_flags
+from protodiff_jax.cli.flags import add_encoder_flags
 from protodiff_jax.errors import UserError
 
 
@@ -12,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "Defaults are the workdir's own, and else the ones in brackets. --encoder=identity reads "
         ".npz features. With a workdir, --config.sampler.KEY=VALUE changes the sampler."
     )
-    encoder_flags.add_arguments(parser, required=True)
+    add_encoder_flags(parser, required=True)
     add = parser.add_argument
     add("--data", required=True, metavar="PATH")
     add("--splits", metavar="DIR", help="train, val and test lists of classes")

@@ -3,7 +3,7 @@
 import argparse
 import logging
 
-from protodiff_jax.cli.paths import user_path
+from protodiff_jax.cli.flags import user_path
 from protodiff_jax.files import check_writable
 
 logger = logging.getLogger(__name__)

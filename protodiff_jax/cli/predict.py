@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from protodiff_jax.cli import encoder_flags
-from protodiff_jax.cli.paths import check_output, check_outputs, user_path
+from protodiff_jax.cli.flags import add_encoder_flags, check_output, check_outputs, user_path
 from protodiff_jax.errors import UserError, counted
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ class _Inputs(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds this command's flags."""
-    encoder_flags.add_arguments(parser, required=False)
+    add_encoder_flags(parser, required=False)
     add = parser.add_argument
     for flag, metavar, meaning in (
         ("--support", "PATH", "examples: a folder for each class, or a table of path,label"),
@@ -188,8 +187,8 @@ def _read_inputs(arguments: argparse.Namespace, known: list[str]) -> _Inputs:
 
 def _label(model: "Model", queries: list[Path], arguments: argparse.Namespace) -> list["Answer"]:
     """Writes the table as the answers come."""
+    from protodiff_jax.files import write_csv
     from protodiff_jax.labelling import prediction
-    from protodiff_jax.reporting.tables import write_csv
 
     answers: list[Answer] = []
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from protodiff_jax.cli.paths import user_path
+from protodiff_jax.cli.flags import user_path
 from protodiff_jax.cli.pod import add_pod_arguments, joined
 
 

@@ -9,9 +9,8 @@ from matplotlib.figure import Figure
 
 from protodiff_jax.errors import counted
 from protodiff_jax.evaluation.results import plus_minus
-from protodiff_jax.files import read_json, write_json, write_text
+from protodiff_jax.files import read_json, write_csv, write_json, write_text
 from protodiff_jax.reporting.figures import GREY, colour, new_figure, save_figure
-from protodiff_jax.reporting.tables import write_csv
 
 FORMAT = 1
 KIND = "ablation"

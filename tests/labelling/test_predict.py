@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from protodiff_jax import FewShotClassifier, hub
-from protodiff_jax.reporting.tables import write_csv
+from protodiff_jax.files import write_csv
 from tests.tiny_models import noise, picture, write_model
 
 

@@ -1,11 +1,15 @@
-"""Flags that name files and folders."""
+"""The flags that several commands share: paths, outputs and the encoder."""
 
 import argparse
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from protodiff_jax.errors import UserError
 from protodiff_jax.files import check_writable
+
+if TYPE_CHECKING:
+    from protodiff_jax.hub.embedder import Embedder
 
 
 def user_path(text: str) -> Path:
@@ -40,3 +44,29 @@ def check_outputs(
                 raise UserError(f"--{flag}={path} could overwrite features. Give another ending.")
             if (other := taken.setdefault(Path(os.path.realpath(path)), flag)) != flag:
                 raise UserError(f"--{other} and --{flag} name the same file. Give each its own.")
+
+
+def add_encoder_flags(parser: argparse.ArgumentParser, required: bool) -> None:
+    """Adds `--workdir` and `--encoder`, of which at most one may be given."""
+    group = parser.add_mutually_exclusive_group(required=required)
+    group.add_argument("--workdir", type=user_path, metavar="DIR", help="a finished training run")
+    group.add_argument(
+        "--encoder",
+        metavar="NAME",
+        help="`best`, or a pretrained DINOv2, SigLIP, ViT or ResNet, as a Hugging Face name or a "
+        "folder; it may end in @PIXELS, :layers or :bfloat16, and + joins several"
+        + ("" if required else " (default: facebook/dinov2-small:layers)"),
+    )
+
+
+def load_embedder(arguments: argparse.Namespace) -> "Embedder":
+    """The encoder of the workdir's headline method, or else a pretrained one."""
+    from protodiff_jax.hub.names import DEFAULT_ENCODER
+    from protodiff_jax.labelling.sources import open_embedder
+
+    is_default = arguments.encoder is None and arguments.workdir is None
+    embedder = open_embedder(
+        DEFAULT_ENCODER if is_default else arguments.encoder, arguments.workdir
+    )
+    assert embedder is not None
+    return embedder
