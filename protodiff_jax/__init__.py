@@ -24,7 +24,7 @@ __all__ = [
 
 _HOMES = {
     "Denoiser": "generators.denoiser",
-    "FewShotClassifier": "labelling.classifier",
+    "FewShotClassifier": "classifier",
     "Generator": "generators.base",
     "Learner": "learners.base",
     "UserError": "errors",

@@ -23,7 +23,8 @@ from benchmarks.accuracy.practitioner_tasks import Episodes, draw_episodes, prin
 from protodiff_jax import FewShotClassifier, hub
 from protodiff_jax.data.folders import list_classes
 from protodiff_jax.hub.features import embed_files
-from protodiff_jax.labelling import fitting as labelling
+from protodiff_jax.labelling.labeller import Labeller
+from protodiff_jax.labelling.related import Seen
 from protodiff_jax.methods import novelty
 from protodiff_jax.models.names import METHODS
 
@@ -104,7 +105,7 @@ def suspects(features: np.ndarray, labels: np.ndarray) -> Rows:
     given, named = episodes.support_labels.copy(), []
     given[0] = 1
     for support, _ in each_task(features, episodes):
-        review = labelling.fit(LDA, labelling.Examples(support, given, support[:0])).review
+        review = Labeller().learn(Seen.of(support), given).review
         assert review is not None
         named.append([example for example, _ in review.suspects])
     caught = np.array([0 in each for each in named])

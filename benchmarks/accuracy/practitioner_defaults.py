@@ -23,8 +23,8 @@ from benchmarks.accuracy.practitioner_tasks import CLASSES, EXAMPLES, draw_episo
 from protodiff_jax import hub
 from protodiff_jax.hub.embedder import side_by_side, unit_rows
 from protodiff_jax.hub.features import embed_files
-from protodiff_jax.labelling import fitting as labelling
 from protodiff_jax.methods import Method, calibration, discriminant, novelty, support_only
+from protodiff_jax.methods.arrays import numpy_task
 from protodiff_jax.models.names import METHODS
 
 DINO = "facebook/dinov2-small"
@@ -120,6 +120,12 @@ def methods(images: Images) -> None:
     print_table(("Method", *shots), rows())
 
 
+def held_out_logits(support: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Each example's logits, from a fit of `lda` that left it out."""
+    task = numpy_task(support, labels, labels.max() + 1, support[:0])
+    return np.concatenate([logits for _, logits in calibration.held_out(LDA, task)])
+
+
 def confidence(images: Images) -> None:
     """How sharp the logits start, and how far the support may move them."""
     sets = by_set(features_of(images))
@@ -134,11 +140,11 @@ def confidence(images: Images) -> None:
         temperatures = np.ones((1 + len(doubts), *logits.shape[:2], 1, 1))
         for place in np.ndindex(logits.shape[:2]) if shot > 1 else ():
             support = sets[place[0], episodes.support[place[1]]]
-            examples = labelling.Examples(support, episodes.support_labels, support[:0])
-            held = np.concatenate([each for _, each in labelling.held_out(LDA, examples)])
+            labels = episodes.support_labels
+            held = held_out_logits(support, labels)
             for column, doubt in enumerate(doubts, 1):
                 with mock.patch.object(calibration, "TEMPERATURE_DOUBT", doubt):
-                    temperatures[column][place] = calibration.fit_temperature(held, examples.labels)
+                    temperatures[column][place] = calibration.fit_temperature(held, labels)
         chances = softmax(logits / temperatures, axis=-1)
         errors = [np.mean([tasks.calibration_error(c, episodes) for c in each]) for each in chances]
         return way, shot, f"{best:.2f}", *errors
@@ -180,8 +186,7 @@ def suspects(images: Images) -> None:
         wrong = np.arange(5 * way) % 25 == 0
         given, named = episodes.support_labels + wrong, []
         for support in np.concatenate(sets[:, episodes.support]):
-            examples = labelling.Examples(support, given, support[:0])
-            held = np.concatenate([each for _, each in labelling.held_out(LDA, examples)])
+            held = held_out_logits(support, given)
             held /= calibration.fit_temperature(held, given)
             named.append(
                 held.max(axis=1) - held[np.arange(len(given)), given] >= np.log(odds[:, None])

@@ -10,6 +10,7 @@ get a quarter as many draws as one shot.
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
@@ -19,13 +20,13 @@ from benchmarks.accuracy import practitioner_sets as sets
 from benchmarks.accuracy.practitioner_sets import Photos, interval
 from benchmarks.accuracy.practitioner_tasks import print_table
 from protodiff_jax.hub.names import BEST_ENCODER, DEFAULT_ENCODER
-from protodiff_jax.labelling import model, naming
-from protodiff_jax.labelling.copies import Seen
-from protodiff_jax.labelling.model import Recipe, learn
+from protodiff_jax.labelling import class_names, labeller
+from protodiff_jax.labelling.labeller import Labeller
+from protodiff_jax.labelling.related import Seen
 from protodiff_jax.methods.calibration import expected_calibration_error
 
 SIGLIP = BEST_ENCODER.split("+")[1]
-BEST = Recipe(encoder="best")
+BEST = Labeller(encoder="best")
 Row = tuple[object, ...]
 Renaming = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 
@@ -46,17 +47,21 @@ class Scores(NamedTuple):
 
 
 def score(
-    recipe: Recipe, photos: dict[str, Photos], shot: int, draws: int, rename: Renaming | None = None
+    empty: Labeller,
+    photos: dict[str, Photos],
+    shot: int,
+    draws: int,
+    rename: Renaming | None = None,
 ) -> Scores:
     accuracies, errors = [], []
     for each in photos.values():
-        features, random = each.features(str(recipe.encoder)), np.random.default_rng(0)
+        features, random = each.features(str(empty.encoder)), np.random.default_rng(0)
         names, numbers = np.unique(each.labels, return_inverse=True)
         right, confidences = [], []
         for chosen in each.draws(shot, draws // shot if shot else 1):
             labels = (rename(names, random) if rename else names)[numbers]
             support = Seen.of(features[chosen])
-            learnt = learn(recipe, support, labels[chosen], np.unique(labels), features[:0])
+            learnt = empty.learn(support, labels[chosen], np.unique(labels))
             chances = learnt.probabilities(features[~chosen])
             right.append(learnt.classes[chances.argmax(1)] == labels[~chosen])
             confidences.append(chances.max(1))
@@ -67,10 +72,10 @@ def score(
 
 def report(open_sets: Callable[..., dict[str, Photos]], draws: int) -> None:
     photos = open_sets(sets.REPORTING)
-    rows: dict[str, tuple[Recipe, Renaming | None]] = {
-        "The default": (Recipe(encoder=DEFAULT_ENCODER), None),
+    rows: dict[str, tuple[Labeller, Renaming | None]] = {
+        "The default": (Labeller(encoder=DEFAULT_ENCODER), None),
         "`best`": (BEST, None),
-        "`best`, names off": (BEST._replace(names=False), None),
+        "`best`, names off": (replace(BEST, names=False), None),
         "`best`, numbers as names": (BEST, numbered),
         "`best`, names swapped at random": (BEST, swapped),
     }
@@ -98,26 +103,28 @@ def tuning(open_sets: Callable[..., dict[str, Photos]], draws: int) -> None:
     """Other encoders, and each constant on either side of its value."""
     photos = open_sets(sets.TUNING)
 
-    def row(name: str, recipe: Recipe, shot: int = 1, rename: Renaming | None = None) -> Row:
-        accuracies, errors = score(recipe, photos, shot, draws, rename)
+    def row(name: str, empty: Labeller, shot: int = 1, rename: Renaming | None = None) -> Row:
+        accuracies, errors = score(empty, photos, shot, draws, rename)
         return name, shot, *accuracies.mean(1), accuracies.mean(), errors.mean()
 
     def rows() -> Iterator[Row]:
         pooled = BEST_ENCODER.removesuffix(":layers")
         for encoder in (DEFAULT_ENCODER, SIGLIP, pooled, pooled.replace(":layers", ""), "best"):
-            yield row(f"`{encoder}`", Recipe(encoder=encoder))
-        yield row("names off", BEST._replace(names=False))
+            yield row(f"`{encoder}`", Labeller(encoder=encoder))
+        yield row("names off", replace(BEST, names=False))
         yield row("names swapped", BEST, rename=swapped)
         for module, constant, values, shot, rename in (
-            (naming, "SHARE", (0.5, 1.0), 1, None),
-            (naming, "DOUBT", (0.5, 0.8, 0.95), 1, numbered),
-            (model, "JOINED_TEMPERATURE", (0.5, 0.75), 1, None),
-            (naming, "CENTRING", (0.5, 1.0), 1, None),
-            (naming, "WEIGHT_ALONE", (0.5, 0.7, 1.0), 0, None),
+            (class_names, "SHARE", (0.5, 1.0), 1, None),
+            (class_names, "DOUBT", (0.5, 0.8, 0.95), 1, numbered),
+            (labeller, "JOINED_TEMPERATURE", (0.5, 0.75), 1, None),
+            (class_names, "CENTRING", (0.5, 1.0), 1, None),
+            (class_names, "WEIGHT_ALONE", (0.5, 0.7, 1.0), 0, None),
         ):
             for value in values:
                 with mock.patch.object(module, constant, value):
-                    name = f"{constant} = {value}" + ", numbers as names" * bool(rename)
+                    name = f"{constant} = {value}"
+                    if rename:
+                        name += ", numbers as names"
                     yield row(name, BEST, shot, rename)
 
     print_table(("", "Shots", *photos, "Mean", "ECE"), rows())
@@ -130,7 +137,7 @@ def precision(open_sets: Callable[..., dict[str, Photos]], draws: int) -> None:
     def rows() -> Iterator[Row]:
         for encoder, shot in itertools.product((DEFAULT_ENCODER, "best"), (1, 4)):
             names = encoder, f"{encoder}:bfloat16"
-            full, half = (score(Recipe(encoder=name), photos, shot, draws)[0] for name in names)
+            full, half = (score(Labeller(encoder=name), photos, shot, draws)[0] for name in names)
             gaps = [np.subtract(*map(each.features, names)) for each in photos.values()]
             error = np.linalg.norm(np.concatenate(gaps), axis=1).max()
             cost = interval((half - full).mean(0), "+", digits=2)

@@ -5,6 +5,7 @@
 
 It prints the tables of docs/results/unlabelled.md. The rivals are tuned on clothing and steel. To
 choose between weights, give `--weights=FILE --sets=tuning --tables=queries,pools --no-rivals`.
+The tables `estimates` and `scale` always run the shipped weights.
 """
 
 import argparse
@@ -28,7 +29,8 @@ from benchmarks.accuracy import unlabelled_rivals as rivals
 from benchmarks.accuracy.unlabelled_features import load
 from protodiff_jax.episodes import Task
 from protodiff_jax.evaluation.statistics import mean_and_interval
-from protodiff_jax.labelling import fitting
+from protodiff_jax.labelling.labeller import Labeller
+from protodiff_jax.labelling.related import Seen
 from protodiff_jax.methods import Method, arrays
 from protodiff_jax.methods.calibration import expected_calibration_error
 from protodiff_jax.mixing import method as mixing
@@ -198,7 +200,7 @@ class Benchmark:
     def queries(self, with_rivals: bool = True) -> None:
         """Dirichlet(2) queries as the pool. Rivals tuned at 1 and 4 shots also serve at 2 and 8."""
         tuned = functools.cache(self._tuned if with_rivals else lambda shot: {})
-        names = [*rivals.GRIDS] * with_rivals
+        names = [*rivals.GRIDS] if with_rivals else []
 
         def rows() -> Iterator[list[Any]]:
             for shot in SHOTS:
@@ -282,10 +284,8 @@ class Benchmark:
                 pairs = []
                 for case in self._trials(uneven_queries, data, 4, self.draws // 4):
                     support, labels = map(np.asarray, case.task[:2])
-                    labeller = fitting.fit(
-                        self.method, fitting.Examples(support, labels, case.queries)
-                    )
-                    found = fitting.probabilities(self.method, labeller, case.queries).argmax(1)
+                    labeller = Labeller().learn(Seen.of(support), labels, unlabelled=case.queries)
+                    found = labeller.probabilities(case.queries).argmax(1)
                     assert labeller.review
                     pairs.append((labeller.review.accuracy, accuracy(found, case)))
                 yield [name, len(pairs), *map(float, np.mean(pairs, axis=0))]
@@ -308,21 +308,15 @@ class Benchmark:
                 random, labels = np.random.default_rng(0), np.arange(1500 + count) % 500
                 features = random.standard_normal((len(labels), 1536), np.float32)
                 features += 0.3 * random.standard_normal((500, 1536), np.float32)[labels]
-                examples = fitting.Examples(features[:1500], labels[:1500], features[1500:])
-                for method in (METHODS["lda"], self.method):
-                    given = (
-                        examples
-                        if method.reads_unlabelled
-                        else examples._replace(unlabelled=features[:0])
-                    )
-                    start, labeller = time.process_time(), fitting.fit(method, given)
-                    found = fitting.probabilities(method, labeller, features[1500:]).argmax(1)
-                    seconds, right = (
-                        time.process_time() - start,
-                        100 * (found == labels[1500:]).mean(),
-                    )
+                support, queries = Seen.of(features[:1500]), features[1500:]
+                for pool in (None, queries):
+                    start = time.process_time()
+                    labeller = Labeller().learn(support, labels[:1500], unlabelled=pool)
+                    found = labeller.probabilities(queries).argmax(1)
+                    seconds = time.process_time() - start
+                    right = float(100 * (found == labels[1500:]).mean())
                     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-                    yield [count, f"`{method.name}`", float(right), seconds, peak]
+                    yield [count, f"`{labeller.fitted_method}`", right, seconds, peak]
 
         table(
             "A large job", ["Pool", "Method", "Accuracy", "CPU seconds", "Peak GB so far"], rows()
@@ -342,7 +336,10 @@ def main() -> None:
     method = dataclasses.replace(mixing.METHOD, fit=functools.partial(mixing.fit, weights))
     benchmark = Benchmark(flags.features, method, flags.draws, flags.sets)
     for name in flags.tables.split(","):
-        getattr(benchmark, name)(*[not flags.no_rivals] * (name == "queries"))
+        if name == "queries":
+            benchmark.queries(with_rivals=not flags.no_rivals)
+        else:
+            getattr(benchmark, name)()
 
 
 if __name__ == "__main__":

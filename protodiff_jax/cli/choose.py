@@ -41,9 +41,8 @@ def run(arguments: argparse.Namespace) -> None:
     from protodiff_jax.data.labelled import holds_labels, read_labelled
     from protodiff_jax.files import write_csv
     from protodiff_jax.labelling.choosing import check_count, pick
-    from protodiff_jax.labelling.copies import THUMBNAILS, Seen
     from protodiff_jax.labelling.page import Card, write_page
-    from protodiff_jax.labelling.sources import see
+    from protodiff_jax.labelling.related import THUMBNAILS, Seen, see
 
     check_count(arguments.count)
     if arguments.out and holds_labels(arguments.out):
@@ -72,9 +71,8 @@ def run(arguments: argparse.Namespace) -> None:
     write_csv(arguments.out, ("path", "label"), ((paths[row], "") for row in rows))
     note = f"Chose {len(rows):,} of {counted(len(paths), 'example', ',')}"
     note += f", to go with the {len(support):,} that have labels." if support else "."
-    note += " The others have labels or are copies." * (
-        len(rows) < min(arguments.count, len(paths))
-    )
+    if len(rows) < min(arguments.count, len(paths)):
+        note += " The others have labels or are copies."
     logger.info("%s", note)
     if arguments.report:
         cards = [Card(*pair) for pair in support.items()] + [Card(paths[row]) for row in rows]

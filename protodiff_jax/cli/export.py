@@ -22,6 +22,5 @@ def run(arguments: argparse.Namespace) -> None:
     from protodiff_jax.labelling import saving
 
     check_writable(arguments.out / saving.IN_FOLDER)
-    model, feature_names = saving.load(arguments.model, arguments.encoder)
-    saving.export(model, arguments.out, feature_names)
+    saving.export(saving.load(arguments.model, arguments.encoder), arguments.out)
     logger.info("Wrote %s. Copy it to any machine, and give it as --model.", arguments.out)

@@ -62,7 +62,7 @@ def add_encoder_flags(parser: argparse.ArgumentParser, required: bool) -> None:
 def load_embedder(arguments: argparse.Namespace) -> "Embedder":
     """The encoder of the workdir's headline method, or else a pretrained one."""
     from protodiff_jax.hub.names import DEFAULT_ENCODER
-    from protodiff_jax.labelling.sources import open_embedder
+    from protodiff_jax.labelling.labeller import open_embedder
 
     is_default = arguments.encoder is None and arguments.workdir is None
     embedder = open_embedder(

@@ -1,6 +1,7 @@
 """`protodiff predict`: labels for images, from a few examples, from names or from a saved model."""
 
 import argparse
+import dataclasses
 import logging
 import sys
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from protodiff_jax.cli.flags import add_encoder_flags, check_output, check_outpu
 from protodiff_jax.errors import UserError, counted
 
 if TYPE_CHECKING:
-    from protodiff_jax.labelling.model import Model, Recipe
+    from protodiff_jax.labelling.labeller import Labeller
     from protodiff_jax.labelling.prediction import Answer
 
 _WHAT_BEST_OFFERS = (
@@ -71,28 +72,27 @@ def run(arguments: argparse.Namespace) -> None:
 
     from protodiff_jax.hub.names import DEFAULT_ENCODER
     from protodiff_jax.labelling import prediction, saving, scoring
-    from protodiff_jax.labelling.model import Model
-    from protodiff_jax.labelling.notices import notices
 
-    start = _start(arguments)
-    known = [*map(str, start.classes)] if isinstance(start, Model) else []
+    labeller = _start(arguments)
+    known = [*map(str, labeller.classes)]
     support, classes, queries, unlabelled, truth = _read_inputs(arguments, known)
-    model = prediction.learn_files(start, support, classes, unlabelled)
-    notes = [prediction.summary(model), *notices(model, [*support])]
+    if support or classes or unlabelled:
+        labeller = prediction.learn_files(labeller, support, classes, unlabelled)
+    notes = [prediction.summary(labeller), *labeller.warnings([*support])]
     for note in notes:
         logger.info("%s", note)
     # Standard output carries the table itself when no file does.
     stream = sys.stdout if arguments.out or not queries else sys.stderr
-    notes.append(prediction.verdict(model))
-    doubted = prediction.suspects(model, [*support])
+    notes.append(prediction.verdict(labeller))
+    doubted = prediction.suspects(labeller, [*support])
     print(notes[-1], *prediction.describe_suspects(doubted), sep="\n", file=stream, flush=True)
     if arguments.save:
-        saving.save(model, arguments.save)
+        saving.save(labeller, arguments.save)
         logger.info("Saved the classifier as %s.", arguments.save)
     if not queries:
         return
 
-    answers = _label(model, queries, arguments)
+    answers = _label(labeller, queries, arguments)
     skipped = len(queries) - len(answers)
     notes.append(
         f"Labelled {len(answers):,} of {counted(len(queries), 'image', ',')}"
@@ -101,18 +101,18 @@ def run(arguments: argparse.Namespace) -> None:
     logger.info("%s", notes[-1])
     tally = None
     if truth:
-        tally, lines = prediction.score(answers, truth, model, arguments.unknown is not None)
+        tally, lines = prediction.score(answers, truth, labeller, arguments.unknown is not None)
         print(*lines, sep="\n", file=stream)
         notes += lines
     if arguments.report:
         from protodiff_jax.labelling.page import write_page
 
-        names = [*map(str, model.classes)]
+        names = [*map(str, labeller.classes)]
         cards = prediction.cards(answers, support, doubted, truth, names)
         matrix = scoring.matrix(tally) if tally else None
         title, queue = "Predicted labels", "Least certain"
         write_page(arguments.report, title, notes, cards, names, queue=queue, matrix=matrix)
-    if not arguments.model and model.recipe.encoder == DEFAULT_ENCODER and not arguments.encoder:
+    if not arguments.model and labeller.encoder == DEFAULT_ENCODER and not arguments.encoder:
         logger.info("%s", _WHAT_BEST_OFFERS)
 
 
@@ -132,27 +132,25 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         check_output(output, arguments.model)
 
 
-def _start(arguments: argparse.Namespace) -> "Recipe | Model":
-    """The recipe that the flags give, or the saved model with the choices that they change."""
+def _start(arguments: argparse.Namespace) -> "Labeller":
+    """An empty labeller or the saved one, with the choices that the flags make."""
     from protodiff_jax.hub.names import DEFAULT_ENCODER
     from protodiff_jax.labelling import saving
-    from protodiff_jax.labelling.model import Recipe, learn
+    from protodiff_jax.labelling.labeller import Labeller
 
     choices = {"method": arguments.method, "prompt": arguments.prompt}
     choices = {key: value for key, value in choices.items() if value is not None}
-    choices |= {"names": False} if arguments.no_names else {}
+    if arguments.no_names:
+        choices["names"] = False
     encoder, workdir = arguments.encoder, arguments.workdir
     if not arguments.model:
         if encoder is None and workdir is None:
             encoder = "best" if arguments.classes else DEFAULT_ENCODER
-        return Recipe(encoder=encoder, workdir=workdir, **choices)
-    model, _ = saving.load(arguments.model, encoder, workdir)
-    if model.fingerprint is None:
+        return Labeller(encoder=encoder, workdir=workdir, **choices)
+    labeller = saving.load(arguments.model, encoder, workdir)
+    if labeller.fingerprint is None:
         raise UserError(f"{arguments.model} was fitted on features. Use it from Python.")
-    if not choices:
-        return model
-    given = model.support, model.classes[model.labels], model.classes, model.unlabelled
-    return learn(model.recipe._replace(**choices), *given)
+    return dataclasses.replace(labeller, **choices).learn() if choices else labeller
 
 
 def _read_inputs(arguments: argparse.Namespace, known: list[str]) -> _Inputs:
@@ -185,7 +183,9 @@ def _read_inputs(arguments: argparse.Namespace, known: list[str]) -> _Inputs:
     return _Inputs(support, classes, queries, unlabelled, truth)
 
 
-def _label(model: "Model", queries: list[Path], arguments: argparse.Namespace) -> list["Answer"]:
+def _label(
+    labeller: "Labeller", queries: list[Path], arguments: argparse.Namespace
+) -> list["Answer"]:
     """Writes the table as the answers come."""
     from protodiff_jax.files import write_csv
     from protodiff_jax.labelling import prediction
@@ -194,7 +194,7 @@ def _label(model: "Model", queries: list[Path], arguments: argparse.Namespace) -
 
     def rows() -> Iterator[tuple[object, ...]]:
         check = bool(arguments.truth or arguments.report)
-        for answer in prediction.answers(model, queries, arguments.unknown, check):
+        for answer in prediction.answers(labeller, queries, arguments.unknown, check):
             answers.append(answer)
             yield answer.path, answer.label, f"{answer.confidence:.4f}", answer.alternative
         if not answers:

@@ -68,23 +68,12 @@ def compare(
     protocol: Protocol,
     seen_classes: bool = False,
 ) -> Comparison:
-    """Scores each method, on `features(method)`, over one set of episodes.
-
-    A row's `algorithm` is its method's own name. Its `method` is the label, unless another row of
-    that setting has it. Scores go by `method`; those of a second one, by `method:setting`.
-    """
+    """Scores each method, on `features(method)`, over one set of episodes."""
     split, spec = protocol.split, protocol.spec
     check_episodes(split, spec)
     index = index_classes(split.labels, split.groups)
     episodes = draw_episodes(index, spec, protocol.episodes, protocol.seed)
     transductive = protocol.setting == "transductive"
-    taken = {(method.name, method.reads_unlabelled) for method in methods}
-    labels = {
-        method.name: method.name
-        if (method.alias, method.reads_unlabelled) in taken
-        else method.label
-        for method in methods
-    }
     scores: dict[str, np.ndarray] = {}
     hits: dict[str, np.ndarray] = {}
     for method in tqdm(methods, "Testing", unit="method", leave=False, disable=None):
@@ -92,16 +81,15 @@ def compare(
         scores[method.name], hits[method.name] = mark_episodes(
             method, values, episodes, spec, seed=protocol.seed, transductive=transductive
         )
-    rows, stored = [], {}
+    rows = []
     for method in methods:
-        own, label = scores[method.name], labels[method.name]
-        stored[f"{label}:{protocol.setting}" if label in stored else label] = own
+        own = scores[method.name]
         accuracy, interval = mean_and_interval(own)
         baseline = method.baseline if method.baseline in scores else None
         gain = mean_and_interval(own - scores[baseline]) if baseline else None
         rows.append(
             {
-                "method": label,
+                "method": method.name,
                 "algorithm": method.name,
                 "setting": "inductive" if method.unlabelled == "ignored" else protocol.setting,
                 "dataset": protocol.dataset,
@@ -111,7 +99,7 @@ def compare(
                 "episodes": protocol.episodes,
                 "accuracy": accuracy,
                 "ci95": interval,
-                "baseline": baseline and labels[baseline],
+                "baseline": baseline,
                 "baseline_algorithm": baseline,
                 "gain": gain[0] if gain else None,
                 "gain_ci95": gain[1] if gain else None,
@@ -124,7 +112,7 @@ def compare(
                 "distractors": spec.distractors,
             }
         )
-    return Comparison(rows, stored, Details(split, jax.device_get(episodes), hits))
+    return Comparison(rows, scores, Details(split, jax.device_get(episodes), hits))
 
 
 def _size(least: int, most: int) -> int | str:

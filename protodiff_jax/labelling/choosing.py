@@ -16,8 +16,8 @@ from protodiff_jax.errors import UserError
 from protodiff_jax.hub.embedder import unit_rows
 from protodiff_jax.hub.inputs import are_images, embed_inputs, rereadable
 from protodiff_jax.hub.names import DEFAULT_ENCODER
-from protodiff_jax.labelling.copies import THUMBNAILS, Seen, find_copies
-from protodiff_jax.labelling.sources import Name, features_of, open_embedder, see
+from protodiff_jax.labelling.labeller import Name, open_embedder
+from protodiff_jax.labelling.related import THUMBNAILS, Seen, features_of, find_copies, see
 
 MOST_CHOSEN = 10_000
 # Of a larger collection, each round of choices looks at a new sample.

@@ -1,8 +1,14 @@
-"""Calibration from the support alone: which examples to hold out, and a temperature."""
+"""Calibration from the support alone: examples are held out, and a temperature fitted to them."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
+
+from protodiff_jax.methods.base import Method
 
 LEAVE_ONE_OUT_LIMIT = 128
 FOLDS = 10
@@ -10,12 +16,98 @@ FOLDS = 10
 FOLDS_WITH_POOL = 5
 # The standard deviation of log temperature before the support is seen, on the side of sharpening.
 TEMPERATURE_DOUBT = 0.5
+# A support example is suspect if, held out, another class is this many times as likely as its own.
+SUSPECT_ODDS = 20.0
+# To bound the memory, the temperature is fitted on about this many held-out examples at most, and
+# they are scored a batch at a time.
+_MOST_CALIBRATING, _BATCH = 2048, 128
+# With a pool, folds are fitted while their work, as examples × (classes + 200), stays under this.
+_MOST_REVIEWING = 12_000_000
 
 
-def originals(labels: np.ndarray, copies: np.ndarray | None) -> np.ndarray:
+class Review(NamedTuple):
+    """How the support fares when held out from the whole model, its pool and priors included.
+
+    Attributes:
+      examples: how many could be held out, because their class has another. Copies count once.
+      accuracy: on those, in %.
+      suspects: pairs of an example and the class that suits it far better, worst first.
+      temperature: the divisor that calibrates the held-out logits.
+      one_at_a_time: whether each was held out alone, and not in a fold.
+      cut_short: whether the task was too large for every fold to be fitted.
+    """
+
+    examples: int
+    accuracy: float
+    suspects: list[tuple[int, int]]
+    temperature: float
+    one_at_a_time: bool
+    cut_short: bool = False
+
+
+def review(method: Method, task: Any, copies: np.ndarray, prior: np.ndarray) -> Review | None:
+    """Holds out each example of a task of NumPy arrays; None if no class can spare one.
+
+    `prior` has logits for the support from other evidence. They are added after the temperature.
+    """
+    labels, counted = task.support_labels, task.support_mask
+    batches = (
+        (rows[counted[rows]], logits[counted[rows]])
+        for rows, logits in held_out(method, task, copies)
+    )
+    sample: list[tuple[np.ndarray, np.ndarray]] = []
+    for batch in batches:
+        sample.append(batch)
+        if sum(len(rows) for rows, _ in sample) >= _MOST_CALIBRATING:
+            break
+    if not sample:
+        return None
+    rows, logits = map(np.concatenate, zip(*sample, strict=True))
+    temperature = fit_temperature(logits, labels[rows], prior[rows])
+
+    likeliest, shortfalls = np.full(len(labels), -1), np.zeros(len(labels))
+    for rows, logits in itertools.chain(sample, batches):
+        logits = logits / temperature + prior[rows]
+        likeliest[rows] = logits.argmax(axis=1)
+        shortfalls[rows] = logits.max(axis=1) - logits[np.arange(len(rows)), labels[rows]]
+    worst = np.argsort(-shortfalls, kind="stable")[: (shortfalls >= np.log(SUSPECT_ODDS)).sum()]
+    scored = likeliest >= 0
+    return Review(
+        examples=int(scored.sum()),
+        accuracy=float(100 * (likeliest == labels)[scored].mean()),
+        suspects=[(int(row), int(likeliest[row])) for row in worst],
+        temperature=temperature,
+        one_at_a_time=bool(not len(task.unlabelled) and counted.sum() <= LEAVE_ONE_OUT_LIMIT),
+        cut_short=bool(_folds(task, copies).max() >= _most_folds(task)),
+    )
+
+
+def held_out(
+    method: Method, task: Any, copies: np.ndarray | None = None
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields support examples' numbers, and the method's logits from a fit that left them out."""
+    folds = _folds(task, copies)
+    for fold in range(min(folds.max() + 1, _most_folds(task))):
+        fitted = method.fit_one(task._replace(support_mask=task.support_mask & (folds != fold)))
+        rows = np.flatnonzero(folds == fold)
+        for start in range(0, len(rows), _BATCH):
+            batch = rows[start : start + _BATCH]
+            yield batch, method.logits(fitted, task.support[batch])
+
+
+def _folds(task: Any, copies: np.ndarray | None) -> np.ndarray:
+    return assign_folds(task.support, task.support_labels, copies, len(task.unlabelled) > 0)
+
+
+def _most_folds(task: Any) -> int:
+    if not len(task.unlabelled):
+        return len(task.support)
+    work = (len(task.support) + len(task.unlabelled)) * (task.way + 200)
+    return max(_MOST_REVIEWING // work, 1)
+
+
+def originals(labels: np.ndarray, copies: np.ndarray) -> np.ndarray:
     """Marks the first example of each group of copies, once for every class that it is in."""
-    if copies is None:
-        return np.ones(len(labels), bool)
     first = np.unique(np.stack([copies, labels]), axis=1, return_index=True)[1]
     return np.isin(np.arange(len(labels)), first)
 

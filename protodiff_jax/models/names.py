@@ -1,8 +1,7 @@
 """Every name of a learner, a generator, an encoder or a method, and what it means.
 
-A method that needs no training has a name of its own, such as `mixing`. Some also answer to the
-name of the trained method that they resemble, such as `protodiff`. `meanings` is the one place
-that decides which of the two a shared name stands for.
+A name means one algorithm. A trained method's name, such as `protodiff`, needs the workdir that
+trained it.
 """
 
 import dataclasses
@@ -31,7 +30,6 @@ from protodiff_jax.learners.setfeat import SetFeat
 from protodiff_jax.learners.soft_kmeans import SoftKMeans, SoftKMeansWithDistractor
 from protodiff_jax.methods import Method, support_only, with_unlabelled
 from protodiff_jax.mixing import method as mixing
-from protodiff_jax.mixing.v1 import method as mixing_v1
 
 LEARNERS: dict[str, type[Learner]] = {
     "meta_baseline": MetaBaseline,
@@ -85,7 +83,7 @@ def table(section: str) -> dict[str, Any]:
 def is_taken(name: str) -> bool:
     """Whether a name means something without any plug-in."""
     parts = (LEARNERS, GENERATORS, TRANSFORMS, ENCODERS, STAGE_ONE_ROWS, METHODS, ("pretrain",))
-    return any(name in each for each in parts) or name in _ALIASES.values()
+    return any(name in each for each in parts)
 
 
 def parse_method(method: str) -> Parts:
@@ -114,61 +112,52 @@ def parse_method(method: str) -> Parts:
     return Parts(learner, generator, transform, baseline or "meta_baseline")
 
 
-# From an untrained method's own name to the other name that it answers to.
-_ALIASES = {
-    "cosine": "classifier_baseline",
-    "centred_cosine": "simpleshot",
-    "nearest_mean": "protonet",
-    "soft_neighbours": "nca",
-    "cosine_kmeans": "soft_kmeans",
-    "untrained_imp": "imp",
-    "mixing": "protodiff",
-}
-_UNTRAINED = (
-    *support_only.METHODS,
-    *with_unlabelled.METHODS,
-    untrained_imp.METHOD,
-    mixing.METHOD,
-)
 METHODS = {
-    method.name: dataclasses.replace(
-        method, alias=_ALIASES.get(method.name, ""), skips_empty_classes=True
+    method.name: dataclasses.replace(method, skips_empty_classes=True)
+    for method in (
+        *support_only.METHODS,
+        *with_unlabelled.METHODS,
+        untrained_imp.METHOD,
+        mixing.METHOD,
     )
-    for method in _UNTRAINED
 }
-# These answer to their names, but no list or default table offers them.
-_UNLISTED = (
-    dataclasses.replace(METHODS["mixing"], name="mixing_regressor", alias="protodiff_regressor"),
-    *mixing_v1.METHODS,
-)
-# What these names meant, given unlabelled examples, to a classifier that was saved in format 1.
-IN_FORMAT_1 = {"protodiff": "mixing_v1", "protodiff_regressor": "mixing_v1_regressor"}
 WITH_UNLABELLED = "mixing"
+# On given features these trained methods are the very algorithm of an untrained one.
+_SYNONYMS = {
+    name: dataclasses.replace(METHODS[same], name=name)
+    for name, same in {"classifier_baseline": "cosine", "protonet": "nearest_mean"}.items()
+}
+# These only resemble one, which an error offers in their place.
+_RESEMBLES = {
+    "protodiff": "mixing",
+    "protodiff_regressor": "mixing",
+    "mixing_regressor": "mixing",
+    "simpleshot": "centred_cosine",
+    "nca": "soft_neighbours",
+    "soft_kmeans": "cosine_kmeans",
+    "imp": "untrained_imp",
+}
 Trained = Mapping[str, Method]
 
 
-def meanings(name: str, trained: Trained, unlabelled: bool) -> list[Method]:
-    """What a name stands for, beside a workdir's `trained` methods.
-
-    A trained method hides an untrained one of the same name, unless there are `unlabelled` examples
-    that only the untrained one reads. The name then means both, and that one comes last.
-    """
-    every = (*METHODS.values(), *_UNLISTED)
-    untrained = {each: method for method in every for each in (method.label, method.name)}
-    first = lookup({**untrained, **trained}, name, "method")
-    other = untrained.get(name, first)
-    both = unlabelled and other.reads_unlabelled and not first.reads_unlabelled
-    return [first, other] if both else [first]
+def find_method(name: str, trained: Trained) -> Method:
+    """One of a workdir's `trained` methods, or one that needs no training."""
+    if name in _RESEMBLES and name not in trained:
+        raise UserError(
+            f"There is no trained method {name!r} here. Give a workdir that has one, or use "
+            f"{_RESEMBLES[name]!r}, which is another algorithm and needs no training."
+        )
+    return lookup({**METHODS, **_SYNONYMS, **trained}, name, "method")
 
 
 def for_labelling(name: str | None, trained: Trained, unlabelled: bool) -> Method:
     """The one method that labels a user's examples. With no name it is the best that applies."""
     able = [method.name for method in trained.values() if method.reads_unlabelled]
     if name is None:
-        name = next(reversed([*trained]), support_only.DEFAULT)
+        name = [support_only.DEFAULT, *trained][-1]
         if unlabelled and name not in able:
-            name = next(iter(able), WITH_UNLABELLED)
-    method = meanings(name, trained, unlabelled)[-1]
+            name = [*able, WITH_UNLABELLED][0]
+    method = find_method(name, trained)
     if unlabelled and not method.reads_unlabelled:
         able += [method.name for method in METHODS.values() if method.reads_unlabelled]
         raise UserError(
@@ -181,18 +170,22 @@ def for_labelling(name: str | None, trained: Trained, unlabelled: bool) -> Metho
 def for_evaluation(names: Iterable[str] | None, trained: Trained, unlabelled: bool) -> list[Method]:
     """The methods to compare. With no names, the trained ones and those that add something."""
     if names is None:
-        adding = [
-            method
-            for method in METHODS.values()
-            if (unlabelled if method.reads_unlabelled else not trained)
-            and method in meanings(method.label, trained, unlabelled)
-        ]
-        return [*trained.values(), *adding]
-    chosen = [method for name in names for method in meanings(name, trained, unlabelled)]
-    for method in chosen:
+        names = list(trained)
+        if not trained:
+            # Results call cosine by the name that it has in a workdir's.
+            names = ["classifier_baseline"]
+            names += [method.name for method in support_only.METHODS if method.baseline]
+        if unlabelled:
+            names += [method.name for method in METHODS.values() if method.reads_unlabelled]
+    chosen = {name: find_method(name, trained) for name in names}
+    for name, method in chosen.items():
         if method.unlabelled == "required" and not unlabelled:
             raise UserError(
-                f"{method.label} needs unlabelled examples. "
+                f"{name} needs unlabelled examples. "
                 "Add --setting=transductive or --setting=semi-supervised."
             )
-    return [*dict.fromkeys(chosen)]
+    if "cosine" not in chosen and _SYNONYMS["classifier_baseline"] in chosen.values():
+        for name, method in chosen.items():
+            if method.baseline == "cosine":
+                chosen[name] = dataclasses.replace(method, baseline="classifier_baseline")
+    return list(chosen.values())

@@ -124,14 +124,15 @@ def test_eval_records_a_changed_sampler_and_compiles_as_the_run_did(
     quick.assert_called_once_with(True)
 
 
-def test_a_transductive_row_is_marked_beside_its_inductive_namesake(cli, workdir, tmp_path):
-    flags = "--setting=transductive", "--method=protodiff,soft_kmeans", "--way=3", "--episodes=4"
+def test_each_row_names_what_ran_and_what_it_saw(cli, workdir, tmp_path):
+    flags = "--setting=transductive", "--method=protodiff,mixing,cosine_kmeans", "--way=3"
+    flags += ("--episodes=4",)
     assert cli("eval", f"--workdir={workdir}", GLYPHS, *flags, f"--out={tmp_path}/t.json")[0] == 0
     rows = json.loads((tmp_path / "t.json").read_text())["results"]
     assert [(row["method"], row["setting"], row["way"]) for row in rows] == [
         ("protodiff", "inductive", 3),
-        ("protodiff", "transductive", 3),
-        ("soft_kmeans", "transductive", 3),
+        ("mixing", "transductive", 3),
+        ("cosine_kmeans", "transductive", 3),
     ]
     assert {row["encoder"] for row in rows} == {"conv4/meta_baseline"}
     assert [row["baseline_algorithm"] for row in rows[1:]] == ["protodiff", "protodiff"]

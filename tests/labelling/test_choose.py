@@ -8,7 +8,7 @@ from PIL import Image
 from protodiff_jax import UserError
 from protodiff_jax.labelling import choosing
 from protodiff_jax.labelling.choosing import choose
-from protodiff_jax.labelling.copies import THUMBNAILS, Seen, find_copies
+from protodiff_jax.labelling.related import THUMBNAILS, Seen, find_copies
 from tests.tiny_models import noise
 
 RANDOM = np.random.default_rng(0)

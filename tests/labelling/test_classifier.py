@@ -1,6 +1,7 @@
 import io
 import json
 import pickle
+import pickletools
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -17,8 +18,9 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from protodiff_jax import FewShotClassifier, UserError
 from protodiff_jax.hub import inputs
-from protodiff_jax.labelling import fitting as labelling
-from protodiff_jax.models.names import METHODS
+from protodiff_jax.labelling.labeller import MOST_UNLABELLED, pool_rows
+from protodiff_jax.methods import base, calibration
+from protodiff_jax.models.names import METHODS, for_evaluation
 from tests.tiny_models import noise, picture, write_model
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -48,7 +50,7 @@ def test_every_method_is_offered_by_name(name):
 def test_unlabelled_examples_are_used_or_refused():
     model = FewShotClassifier().fit(FEATURES, LABELS, unlabelled=QUERIES)
     other = FewShotClassifier().fit(FEATURES, LABELS, unlabelled=QUERIES[:9] + 1)
-    assert model.method_ == "protodiff"
+    assert model.method_ == "mixing"
     assert np.abs(model.predict_proba(QUERIES) - other.predict_proba(QUERIES)).max() > 1e-6
     with pytest.raises(UserError, match="no use of unlabelled.*bd_cspn"):
         FewShotClassifier("protonet").fit(FEATURES, LABELS, unlabelled=QUERIES)
@@ -56,34 +58,83 @@ def test_unlabelled_examples_are_used_or_refused():
         FewShotClassifier().fit(FEATURES, LABELS, unlabelled=QUERIES[:, :5])
 
 
-@pytest.mark.parametrize("name", ["protodiff", "soft_kmeans"])
+@pytest.mark.parametrize("name", ["mixing", "cosine_kmeans"])
 def test_a_method_for_unlabelled_examples_works_without_any(name):
     assert FewShotClassifier(name).fit(FEATURES, LABELS).score(QUERIES, LABELS) == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "cure"),
+    [
+        ("protodiff", "mixing"),
+        ("protodiff_regressor", "mixing"),
+        ("mixing_regressor", "mixing"),
+        ("simpleshot", "centred_cosine"),
+        ("nca", "soft_neighbours"),
+        ("soft_kmeans", "cosine_kmeans"),
+        ("imp", "untrained_imp"),
+    ],
+)
+def test_a_trained_methods_name_is_refused_without_its_workdir(name, cure):
+    with pytest.raises(UserError, match=f"no trained method '{name}'.*'{cure}'"):
+        FewShotClassifier(name).fit(FEATURES, LABELS, unlabelled=QUERIES)
+    with pytest.raises(UserError, match=cure):
+        for_evaluation([name], {}, unlabelled=True)
+
+
+@pytest.mark.parametrize("pair", [("classifier_baseline", "cosine"), ("protonet", "nearest_mean")])
+def test_a_synonym_gives_the_same_answers_under_the_name_that_was_asked_for(pair):
+    models = [FewShotClassifier(name).fit(FEATURES, LABELS) for name in pair]
+    assert tuple(model.method_ for model in models) == pair
+    np.testing.assert_array_equal(*(model.predict_proba(QUERIES) for model in models))
+
+
+@pytest.mark.parametrize("names", [None, ["cosine", "lda"], ["classifier_baseline", "lda"]])
+def test_cosine_is_the_baseline_under_either_name(names):
+    first, *others = for_evaluation(names, {}, unlabelled=False)
+    assert first.fit is METHODS["cosine"].fit
+    assert {method.baseline for method in others} == {first.name}
+
+
+def test_a_pickle_names_no_class_of_ours_but_the_classifier():
+    model = FewShotClassifier().fit(FEATURES, LABELS, unlabelled=QUERIES)
+    stored = pickle.dumps(model)
+    texts = {text for _, text, _ in pickletools.genops(stored) if isinstance(text, str)}
+    assert {text for text in texts if "jax" in text} == {"protodiff_jax.classifier"}
+    np.testing.assert_array_equal(
+        pickle.loads(stored).predict_proba(QUERIES), model.predict_proba(QUERIES)
+    )
+
+
 def test_many_classes_are_reviewed_in_folds_and_calibrated_on_a_sample(monkeypatch):
-    monkeypatch.setattr(labelling, "_MOST_CALIBRATING", 100)
+    monkeypatch.setattr(calibration, "_MOST_CALIBRATING", 100)
+    fit_temperature = mock.Mock(wraps=calibration.fit_temperature)
+    monkeypatch.setattr(calibration, "fit_temperature", fit_temperature)
     random, labels = np.random.default_rng(0), np.arange(150).repeat(4)
     features = random.normal(size=(150, 64))[labels] + random.normal(size=(600, 64)) / 4
     given = np.where(np.arange(600) == 7, 99, labels)
     model = FewShotClassifier().fit(features, given)
-    assert model._model.labeller.review[:3] == (600, pytest.approx(100 * 599 / 600), [(7, 1)])
+    review = model._labeller.review
+    assert review[:3] == (600, pytest.approx(100 * 599 / 600), [(7, 1)])
+    assert not review.one_at_a_time
+    assert 100 <= len(fit_temperature.call_args.args[0]) < 300
     assert (model.held_out_proba().argmax(axis=1) == labels).all()
     assert model.is_unknown(random.normal(size=(20, 64))).all()
 
 
 def test_too_many_unlabelled_examples_are_thinned_evenly():
-    used = labelling.spread_evenly(10 * labelling.MOST_UNLABELLED)
-    assert used.tolist() == list(range(0, 10 * labelling.MOST_UNLABELLED, 10))
+    used = pool_rows(10 * MOST_UNLABELLED)
+    assert used.tolist() == list(range(0, 10 * MOST_UNLABELLED, 10))
 
 
 def test_tasks_of_nearly_one_size_share_their_compilation():
     def compilations():
-        return [each._cache_size() for each in (labelling._fit, labelling._score)]
+        return [each._cache_size() for each in (base._compiled_fit, base._compiled_score)]
 
-    FewShotClassifier().fit(FEATURES, LABELS).predict(QUERIES)
+    FewShotClassifier("cosine").fit(FEATURES, LABELS).predict(QUERIES)
     before = compilations()
-    FewShotClassifier().fit(FEATURES[2:], LABELS[2:]).predict(QUERIES[:5])
+    assert min(before) > 0
+    FewShotClassifier("cosine").fit(FEATURES[2:], LABELS[2:]).predict(QUERIES[:5])
     assert compilations() == before
 
 
@@ -96,14 +147,12 @@ def test_held_out_probabilities_are_those_of_fits_without_each_example():
     assert held_out[0].argmax() == 0
     for index in (0, 5):
         refit = FewShotClassifier().fit(np.delete(FEATURES, index, 0), np.delete(labels, index))
-        expected = (
-            np.log(refit.predict_proba(FEATURES[[index]])[0]) * refit._model.labeller.temperature
-        )
-        found = np.log(held_out[index]) * model._model.labeller.temperature
+        expected = np.log(refit.predict_proba(FEATURES[[index]])[0]) * refit._labeller.temperature
+        found = np.log(held_out[index]) * model._labeller.temperature
         np.testing.assert_allclose(np.diff(found), np.diff(expected), atol=1e-3)
 
 
-def test_confidence_follows_accuracy_on_easy_and_hard_tasks():
+def test_mean_confidence_is_near_the_accuracy_on_easy_and_hard_tasks():
     random = np.random.default_rng(0)
     labels = np.tile(np.arange(3), 1040)
     for gap in (0.1, 0.5):
@@ -121,7 +170,7 @@ def test_a_stranger_is_unknown():
 
 
 @pytest.mark.parametrize("labels", [LABELS, LABELS.astype(object), np.arange(12) // 4 * 7])
-def test_saving_and_loading_keeps_everything(tmp_path, labels):
+def test_saving_and_loading_keeps_labels_probabilities_and_settings(tmp_path, labels):
     model = FewShotClassifier().fit(np.asfortranarray(FEATURES), labels)
     model.save(tmp_path / "model")
     loaded = FewShotClassifier.load(tmp_path / "model")

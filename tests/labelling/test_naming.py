@@ -9,7 +9,7 @@ import pytest
 
 from protodiff_jax import FewShotClassifier, UserError
 from protodiff_jax.hub.embedder import Embedder, TextEncoder
-from protodiff_jax.labelling import naming, sources
+from protodiff_jax.labelling import class_names, labeller, related
 from tests.tiny_models import picture, write_model
 
 COLOURS = {"red": "#d33", "green": "#3d3", "blue": "#33d"}
@@ -28,7 +28,7 @@ def colours(monkeypatch, tmp_path):
         return np.array([[5 * (word in text) for word in COLOURS] for text in texts], np.float32)
 
     embedder = Embedder("colours", "colours", np.asarray, encode, TextEncoder(40, read))
-    monkeypatch.setattr(sources, "_pretrained", lambda *_: embedder)
+    monkeypatch.setattr(labeller, "_pretrained", lambda *_: embedder)
     return "colours"
 
 
@@ -46,13 +46,13 @@ def test_names_count_as_far_as_they_explain_the_examples(colours):
 
 
 def test_the_weight_grows_with_the_evidence_and_the_centre_ignores_class_sizes():
-    names = naming.Naming(0, 5 * np.eye(2, dtype=np.float32), np.zeros(2), 0.0)
+    names = class_names.Naming(0, 5 * np.eye(2, dtype=np.float32), np.zeros(2), 0.0)
     few, many, uneven = (
-        naming.weigh(names, np.eye(2)[labels], np.array(labels))
+        class_names.weigh(names, np.eye(2)[labels], np.array(labels))
         for labels in ([0, 1], [0, 1] * 40, [0, 0, 0, 1])
     )
     assert 0 < few.weight < many.weight
-    np.testing.assert_allclose(uneven.centre, naming.CENTRING * np.array([2.5, 2.5]))
+    np.testing.assert_allclose(uneven.centre, class_names.CENTRING * np.array([2.5, 2.5]))
 
 
 def test_a_class_needs_no_example(colours, tmp_path):
@@ -89,8 +89,8 @@ def test_a_list_of_names_labels_and_is_exported_with_its_text_tower(cli, predict
 
 def test_joined_encoders_are_surer_where_no_temperature_can_be_fitted(encoder):
     support, labels = [picture(colour) for colour in COLOURS.values()], [0, 1, 2]
-    joined = sources.open_embedder(f"{encoder}+{encoder}@8")
-    features, queries = (sources.features_of(joined, each) for each in (support, QUERIES))
+    joined = labeller.open_embedder(f"{encoder}+{encoder}@8")
+    features, queries = (related.features_of(joined, each) for each in (support, QUERIES))
     plain = FewShotClassifier().fit(features, labels).predict_proba(queries) ** (5 / 3)
     model = FewShotClassifier(encoder=f"{encoder}+{encoder}@8").fit(support, labels)
     np.testing.assert_allclose(

@@ -64,12 +64,10 @@ def test_an_untrained_network_is_lda():
     np.testing.assert_allclose(found, chances(support, SHOTS, pool, queries, "lda"), atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["protodiff", "protodiff_regressor", "mixing_regressor"])
-def test_it_answers_to_its_other_names_and_with_no_pool_is_lda(name):
-    support, pool, new, _ = make_problem(0)
-    for unlabelled, same in ((pool, "mixing"), (None, "lda")):
-        models = [FewShotClassifier(each).fit(support, SHOTS, unlabelled) for each in (name, same)]
-        np.testing.assert_array_equal(*(model.predict_proba(new) for model in models))
+def test_with_no_pool_it_is_lda():
+    support, _, new, _ = make_problem(0)
+    models = [FewShotClassifier(name).fit(support, SHOTS) for name in ("mixing", "lda")]
+    np.testing.assert_array_equal(*(model.predict_proba(new) for model in models))
 
 
 @given(seeds, st.sampled_from([1e-12, 1.0, 1e12]))

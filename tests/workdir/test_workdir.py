@@ -16,7 +16,7 @@ from protodiff_jax import FewShotClassifier, buckets, files, training
 from protodiff_jax.configuration import load_request
 from protodiff_jax.data.split_names import SPLITS
 from protodiff_jax.errors import UserError
-from protodiff_jax.labelling import sources
+from protodiff_jax.labelling.labeller import Labeller
 from protodiff_jax.models import features
 from protodiff_jax.models import trained as trained_models
 from protodiff_jax.workdir import checkpoints, locks
@@ -236,7 +236,7 @@ def test_a_classifier_and_load_model_read_a_bucket(bucket, tmp_path):
     for stage in ("pretrain", "protonet"):
         folder.save_weights(stage, {"params": {"unused": np.zeros(1)}}, {})
     assert training.load_model(bucket).default == "protonet"
-    assert sources.open_source(None, None, Path("gs://bucket/run")).method.name == "protonet"
+    assert Labeller(workdir=Path("gs://bucket/run")).open()[0].name == "protonet"
     FewShotClassifier("lda", workdir="gs://bucket/run").fit(np.eye(2), [0, 1]).save(tmp_path / "a")
     assert FewShotClassifier.load(tmp_path / "a").workdir == "gs://bucket/run"
 

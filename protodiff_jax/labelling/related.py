@@ -4,15 +4,21 @@ Features cannot tell: resizing moves them further than some different photograph
 images are compared by tiny thumbnails, and bare feature vectors only for equality.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from protodiff_jax.data.arrays import without_pooled_axes
+from protodiff_jax.errors import counted
 from protodiff_jax.hub.embedder import Embedder, unit_rows
+from protodiff_jax.hub.inputs import are_images, embed_inputs, rereadable
+from protodiff_jax.methods.calibration import originals
 
+MOST_NAMED = 20
 SIDE = 24
 # Two thumbnails are of one image if they differ by less than this share of their own contrast, by
 # less than this many levels at every pixel, and by much less than the images at hand usually do.
@@ -59,6 +65,46 @@ class Seen(NamedTuple):
         width = max(self.thumbnails.shape[1], other.thumbnails.shape[1])
         small = [np.pad(x, ((0, 0), (0, width - x.shape[1]))) for _, x in (self, other)]
         return Seen(np.concatenate([self.features, other.features]), np.concatenate(small))
+
+
+NOTHING = Seen.of(np.zeros((0, 0), np.float32))
+
+
+def features_of(embedder: Embedder | None, examples: Any) -> Any:
+    """The embedder's features of the examples, or with none the examples themselves."""
+    if embedder:
+        return embed_inputs(embedder, examples)
+    return without_pooled_axes(examples) if isinstance(examples, np.ndarray) else examples
+
+
+def see(embedder: Embedder | None, examples: Any) -> Seen:
+    """The examples' features, and their thumbnails if they are images."""
+    if not embedder:
+        return Seen.of(np.asarray(features_of(None, examples), np.float32))
+    listed = rereadable(examples)
+    features = embed_inputs(embedder, listed)
+    return Seen.of(features, embed_inputs(THUMBNAILS, listed) if are_images(listed) else None)
+
+
+def describe_copies(copies: np.ndarray, labels: np.ndarray, names: Sequence[object]) -> list[str]:
+    """Sentences on the copies among labelled examples. `names` are those of the last examples."""
+    called = [*(f"example {row}" for row in range(len(labels) - len(names))), *names]
+    counting = originals(np.unique(labels, return_inverse=True)[1], copies)
+    found = []
+    if len(repeats := np.flatnonzero(~counting)):
+        found.append(
+            f"The support has {counted(len(repeats), 'duplicate', ',')}: {called[repeats[0]]} is a "
+            f"copy of {called[copies[repeats[0]]]}. Copies count once, and are held out together."
+        )
+    clashes = np.flatnonzero(counting & (labels != labels[copies]))
+    for row in clashes[:MOST_NAMED]:
+        found.append(
+            f"One image is in two classes: {called[copies[row]]} is {labels[copies[row]]}, and "
+            f"{called[row]} is {labels[row]}. Remove the wrong one."
+        )
+    if len(clashes) > MOST_NAMED:
+        found.append(f"{len(clashes) - MOST_NAMED:,} more images are in two classes.")
+    return found
 
 
 def find_copies(examples: Seen) -> np.ndarray:

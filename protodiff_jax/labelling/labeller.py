@@ -1,0 +1,336 @@
+"""One user's classifier, from examples to probabilities: inputs → embedder → method."""
+
+import functools
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.special import softmax
+
+from protodiff_jax import plugins
+from protodiff_jax.buckets import absolute, as_path, modified
+from protodiff_jax.episodes import Task
+from protodiff_jax.errors import UserError
+from protodiff_jax.hub import Embedder, load_pretrained
+from protodiff_jax.hub.names import absolute_name, parse_name, split_name
+from protodiff_jax.labelling import related
+from protodiff_jax.labelling.class_names import Naming, read_names, weigh
+from protodiff_jax.labelling.related import Seen
+from protodiff_jax.methods import Fitted, Method, arrays, calibration, novelty
+from protodiff_jax.models.names import for_labelling
+
+Name = str | os.PathLike[str]
+
+MOST_UNLABELLED = 20_000
+# `mixing` needs about 200 bytes for each pair of an example and a class.
+MOST_PAIRS = 12_000_000
+# With one example a class no temperature can be fitted. Joined encoders' errors partly cancel, so
+# they want sharper logits than one encoder does. See benchmarks/accuracy/practitioner_names.py.
+JOINED_TEMPERATURE = 0.6
+
+logger = logging.getLogger(__name__)
+
+
+def _nothing() -> np.ndarray:
+    return np.zeros(0, int)
+
+
+@dataclass(frozen=True, eq=False)
+class Labeller:
+    """What `FewShotClassifier` and the commands both use. It starts empty, and `learn`s.
+
+    It holds only settings and arrays: the method and the encoder are looked up at each use. The
+    first five attributes are the user's choices, which `FewShotClassifier` describes.
+
+    Attributes:
+      classes: every label, in order. One that has no example is known by its name alone.
+      support: the labelled examples.
+      labels: their indices into `classes`.
+      copies: a number for each of them, which its copies share.
+      unlabelled: the features of further examples.
+      feature_names: of the features' columns, if they came from a table that has some.
+      fitted_method: the name of the method that was fitted.
+      fingerprint: of the embedder, if there is one.
+      naming: if the classes' names are used.
+      fitted: the method's arrays, if two classes or more have examples.
+      temperature: what the method's logits are divided by.
+      review: how the support fares when held out, if any of it can be.
+      notices: sentences on the fit that the user should read.
+    """
+
+    method: str | None = None
+    encoder: Name | None = None
+    workdir: Name | None = None
+    names: bool = True
+    prompt: str | None = None
+
+    classes: np.ndarray = field(default_factory=_nothing)
+    support: Seen = related.NOTHING
+    labels: np.ndarray = field(default_factory=_nothing)
+    copies: np.ndarray = field(default_factory=_nothing)
+    unlabelled: np.ndarray = field(default_factory=_nothing)
+    feature_names: list[str] | None = None
+
+    fitted_method: str | None = None
+    fingerprint: str | None = None
+    naming: Naming | None = None
+    fitted: Fitted | None = None
+    temperature: float = 1.0
+    review: calibration.Review | None = None
+    notices: Sequence[str] = ()
+
+    @property
+    def shown(self) -> np.ndarray:
+        """The indices of the classes that have examples. The method knows only these."""
+        return np.unique(self.labels)
+
+    def open(self, with_pool: bool = False) -> tuple[Method, Embedder | None]:
+        """Its method and its embedder; `with_pool`, those it will have with unlabelled examples."""
+        name = self.method if with_pool else self.fitted_method or self.method
+        trained = trained_methods(self.encoder, self.workdir)
+        method = for_labelling(name, trained, with_pool or len(self.unlabelled) > 0)
+        embedder = open_embedder(self.encoder, self.workdir, method)
+        fingerprint = embedder.fingerprint if embedder else None
+        if len(self.classes) and fingerprint != self.fingerprint:
+            raise UserError(
+                f"{self.encoder or self.workdir} is not the encoder that this classifier was "
+                "fitted with. Point to that one, or fit again."
+            )
+        return method, embedder
+
+    def learn(
+        self,
+        support: Seen = related.NOTHING,
+        labels: Any = (),
+        classes: Any = (),
+        unlabelled: np.ndarray | None = None,
+    ) -> "Labeller":
+        """A labeller that has these examples too, and these `classes`, which need no example.
+
+        An image that it has already takes the new label. `unlabelled` replaces an earlier pool.
+        """
+        pool = self.unlabelled if unlabelled is None else unlabelled
+        method, embedder = replace(self, fitted_method=None, unlabelled=pool).open()
+        kept = ~related.are_among(self.support, support)
+        support = self.support.rows(kept).then(support)
+        given = _joined(self.classes[self.labels[kept]], labels)
+        every = np.unique(_joined(given, np.delete(self.classes, self.shown), classes))
+        if len(every) < 2:
+            raise UserError("The labels hold one class only. Give examples of two or more.")
+        if len(pool) and len(set(given)) < 2:
+            raise UserError(
+                "Unlabelled images help only beside examples. Give some, or leave them out."
+            )
+        learnt = replace(
+            self,
+            classes=every,
+            support=support,
+            labels=np.searchsorted(every, given.astype(every.dtype)),
+            copies=related.find_copies(support),
+            unlabelled=pool if len(pool) else support.features[:0],
+            fitted_method=method.name,
+            fingerprint=embedder.fingerprint if embedder else None,
+        )
+        return replace(learnt, naming=learnt._read_names(embedder)).refitted()
+
+    def refitted(self) -> "Labeller":
+        """The same examples and names, with the method and its temperature fitted to them."""
+        if len(self.shown) < 2:
+            return self
+        method, embedder = self.open()
+        task = self._task(method)
+        review = calibration.review(method, task, self.copies, self._prior(task.support))
+        fitted = method.fit_one(task)
+        return replace(
+            self,
+            fitted=fitted,
+            temperature=self._temperature(method, embedder, review),
+            review=review,
+            notices=[*self._past_limits(task, review), *method.notices(fitted)],
+        )
+
+    def probabilities(self, features: np.ndarray) -> np.ndarray:
+        """`[query, class]`. The names decide how much goes to the classes that have no example."""
+        shown = self.shown
+        among_shown = np.ones((len(features), 1))
+        if self.fitted:
+            logits = self.open()[0].logits(self.fitted, features)
+            among_shown = softmax(logits / self.temperature + self._prior(features), axis=1)
+        if len(shown) == len(self.classes):
+            return among_shown
+        assert self.naming is not None
+        chances = self.naming.alone(features)
+        chances[:, shown] = chances[:, shown].sum(1, keepdims=True) * among_shown
+        return chances
+
+    def held_out_probabilities(self) -> np.ndarray:
+        """`[support, class]`, from fits that left each example out; NaN where none can."""
+        chances = np.full((len(self.labels), len(self.classes)), np.nan)
+        if not self.review:
+            return chances
+        method, _ = self.open()
+        for rows, logits in calibration.held_out(method, self._task(method), self.copies):
+            logits = logits / self.review.temperature + self._prior(self.support.features[rows])
+            chances[rows] = 0
+            chances[np.ix_(rows, self.shown)] = softmax(logits, axis=1)
+        return chances
+
+    def novelty(self, features: np.ndarray) -> np.ndarray:
+        """1 − each example's cosine to the nearest class's mean."""
+        return novelty.novelty(novelty.class_directions(*self._of_every_class()), features)
+
+    def novelty_limit(self, false_alarms: float) -> float:
+        """The novelty that this share of the known classes' examples should pass."""
+        return novelty.threshold(*self._of_every_class(), false_alarms)
+
+    def warnings(self, names: Sequence[object] = ()) -> list[str]:
+        """Sentences on the fit and on copies. `names` are those of the last examples."""
+        labels = self.classes[self.labels]
+        return [*self.notices, *related.describe_copies(self.copies, labels, names)]
+
+    def _temperature(
+        self, method: Method, embedder: Embedder | None, review: calibration.Review | None
+    ) -> float:
+        if len(self.unlabelled):  # A method that has a pool keeps its own confidence.
+            return 1.0
+        if review:
+            return review.temperature
+        if embedder is None or method.name != "lda":
+            return 1.0
+        # What the names say of an image, its features say in part too. It should count once.
+        overlap = 1 + self.naming.weight if self.naming else 1.0
+        return overlap * JOINED_TEMPERATURE if embedder.parts else overlap
+
+    def _read_names(self, embedder: Embedder | None) -> Naming | None:
+        are_text = all(isinstance(name, str) for name in self.classes)
+        if embedder and embedder.text and self.names and are_text:
+            naming = read_names(embedder.text, self.classes, self.prompt)
+            return weigh(naming, self.support.features[self._counted], self.labels[self._counted])
+        needs = (
+            "needs names that are text, and an encoder that reads them. "
+            "Give the encoder `best`, and leave names on."
+        )
+        if len(bare := np.delete(self.classes, self.shown)):
+            raise UserError(f"The class {str(bare[0])!r} has no example, so it {needs}")
+        if self.names and self.prompt is not None:
+            raise UserError(f"A prompt {needs}")
+        return None
+
+    @property
+    def _counted(self) -> np.ndarray:
+        return calibration.originals(self.labels, self.copies)
+
+    def _of_every_class(self) -> tuple[np.ndarray, np.ndarray]:
+        if len(self.shown) < len(self.classes):
+            raise UserError("To tell unknown images, every class needs an example. Give some.")
+        return self.support.features[self._counted], self.labels[self._counted]
+
+    def _prior(self, features: Any) -> np.ndarray:
+        """`[example, way]` logits from the names, which are added to the method's as they are."""
+        if self.naming:
+            return self.naming.prior(features)[:, self.shown]
+        return np.zeros((len(features), 1))
+
+    def _task(self, method: Method) -> Task:
+        support, pool, way = self.support.features, self.unlabelled, len(self.shown)
+        if method.in_numpy:
+            pool = pool[evenly(len(pool), max(MOST_PAIRS // way - len(support), 0))]
+        labels = np.searchsorted(self.shown, self.labels).astype(np.int32)
+        task: Any = arrays.numpy_task(support, labels, way, pool)
+        if self.naming and len(pool):
+            task = task._replace(unlabelled_prior=self._prior(pool).astype(np.float32))
+        return task._replace(support_mask=self._counted)
+
+    def _past_limits(self, task: Task, review: calibration.Review | None) -> list[str]:
+        notices = []
+        if (used := len(task.unlabelled)) < len(self.unlabelled):
+            outcome = "that many were taken at even steps" if used else "lda ran instead"
+            notices.append(
+                f"With {task.way:,} classes there is room for {used:,} of the "
+                f"{len(self.unlabelled):,} unlabelled examples, so {outcome}."
+            )
+        if review and review.cut_short:
+            notices.append(
+                f"The task is large, so only {review.examples:,} labelled examples were held out, "
+                "to estimate the accuracy and to look for wrong labels."
+            )
+        return notices
+
+
+def evenly(count: int, most: int) -> np.ndarray:
+    """Which of `count` rows to use: all, or `most` at even steps.
+
+    >>> evenly(10, 5).tolist(), evenly(2, 5).tolist()
+    ([0, 2, 4, 6, 8], [0, 1])
+    """
+    used = min(count, most)
+    return np.arange(used) * count // max(used, 1)
+
+
+def pool_rows(count: int) -> np.ndarray:
+    """Which of `count` unlabelled examples are worth encoding."""
+    if count > MOST_UNLABELLED:
+        logger.warning("Using %d of the %d unlabelled examples.", MOST_UNLABELLED, count)
+    return evenly(count, MOST_UNLABELLED)
+
+
+def _joined(*labels: Any) -> np.ndarray:
+    """An empty part has no say in the type."""
+    parts = [np.asarray(part) for part in labels if len(part)]
+    return np.concatenate(parts) if parts else _nothing()
+
+
+def trained_methods(encoder: Name | None, workdir: Name | None) -> Mapping[str, Method]:
+    """A workdir's methods by name; none if there is no workdir."""
+    return {} if workdir is None else _open_workdir(encoder, workdir).methods
+
+
+def open_embedder(
+    encoder: Name | None, workdir: Name | None = None, method: Method | None = None
+) -> Embedder | None:
+    """A pretrained encoder, or the one on which a workdir runs `method` or its headline method.
+
+    It stays loaded between calls, until its files or the plug-ins change.
+    """
+    if workdir is not None:
+        model = _open_workdir(encoder, workdir)
+        return _trained_embedder(model, model.owner(method) if method else model.default)
+    if encoder is None:
+        return None
+    places = [Path(parse_name(part)[0]) for part in split_name(encoder)]
+    stamps = tuple(_stamp(place, "*.json", "*.safetensors") for place in places)
+    return _pretrained(absolute_name(encoder), stamps)
+
+
+def _open_workdir(encoder: Name | None, workdir: Name) -> Any:
+    if encoder is not None:
+        raise UserError("Give an encoder or a workdir, not both: a workdir has its own encoder.")
+    code = tuple((name, plugin.digest) for name, plugin in plugins.REGISTERED.items())
+    return _trained(absolute(workdir), _stamp(as_path(workdir), "config.json", "weights/*"), code)
+
+
+def _stamp(place: Path, *patterns: str) -> tuple[object, ...]:
+    """When a file, or those of a folder that match, were last written."""
+    files = [place, *sorted(file for pattern in patterns for file in place.glob(pattern))]
+    return tuple((file.name, modified(file)) for file in files if file.is_file())
+
+
+@functools.lru_cache(maxsize=2)
+def _pretrained(name: str, stamps: object) -> Embedder:
+    return load_pretrained(name)
+
+
+@functools.lru_cache(maxsize=2)
+def _trained(workdir: str, stamp: object, code: object) -> Any:
+    from protodiff_jax.models.trained import load_model  # Most users never need to import it.
+
+    return load_model(workdir)
+
+
+@functools.lru_cache(maxsize=4)
+def _trained_embedder(model: Any, method: str) -> Embedder:
+    return model.embedder(method)
