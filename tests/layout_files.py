@@ -8,7 +8,8 @@ import shutil
 import numpy as np
 from PIL import Image
 
-from protodiff_jax.data.store import Pixels, load_pixels
+from protodiff_jax.data.pixels import Pixels
+from protodiff_jax.data.store import load_pixels
 
 CLASSES = {
     "train": ["n00000001", "n00000002", "n00000003"],

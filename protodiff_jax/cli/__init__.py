@@ -85,7 +85,7 @@ def _run(words: list[str]) -> None:
         arguments, rest = parser.parse_known_args(words)
         arguments.overrides = rest
     _log_to_stderr()
-    process.prepare(on_pod(arguments))
+    process.prepare(on_pod(arguments), trains=name in ("train", "sweep"))
     for file in vars(arguments).get("plugin", ()):
         from protodiff_jax.plugins import load_plugin
 

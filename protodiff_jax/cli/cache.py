@@ -12,7 +12,7 @@ from typing import NamedTuple
 from protodiff_jax.cache import cache_home, cache_limit, use_mark
 
 # Only these folders are touched, since $PROTODIFF_CACHE may name one that holds other things.
-KINDS = ("compiled", "digests", "features", "frozen", "glyphs", "pixels", "spooled", "unpacked")
+KINDS = ("compiled", "digests", "features", "glyphs", "pixels", "spooled", "unpacked")
 # A running job reads an unpacked archive, or fills a partial file, by name.
 _IN_USE_SECONDS = 24 * 3600
 
@@ -47,7 +47,7 @@ def trim(started: float) -> None:
     entries, freed = sorted(_entries()), 0
     excess = sum(entry.size for entry in entries) - cache_limit()
     for used, size, path in entries:
-        fragile = path.is_dir() or path.suffix == ".partial" or path.name.startswith(".")
+        fragile = _is_unpacked(path) or path.suffix == ".partial" or path.name.startswith(".")
         if freed < excess and used < (time.time() - _IN_USE_SECONDS if fragile else started):
             _delete(path)
             freed += size
@@ -67,13 +67,17 @@ def _entries() -> list[_Entry]:
     return entries
 
 
+def _is_unpacked(entry: Path) -> bool:
+    return entry.parent.name == "unpacked"
+
+
 def _size(folder: Path) -> int:
-    """An unpacked archive never changes and may hold a million files, so it is measured once."""
     note = use_mark(folder).with_suffix(".size")
     if note.exists():
         return int(note.read_text())
     size = sum(file.lstat().st_size for file in folder.rglob("*"))
-    if "." not in folder.name:  # It is whole.
+    # A whole archive never changes and may hold a million files, so it is measured once.
+    if _is_unpacked(folder) and "." not in folder.name:
         note.write_text(str(size))
     return size
 

@@ -2,22 +2,16 @@
 
 import contextlib
 import logging
-import os
 import shutil
 import stat
 import tarfile
 import zipfile
-from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path, PureWindowsPath
-from typing import IO
 
 from filelock import FileLock
 
-from protodiff_jax.cache import cache_entry
+from protodiff_jax.cache import cache_entry, files_key
 from protodiff_jax.data.downloads import reading
-from protodiff_jax.data.examples import files_key
-from protodiff_jax.data.folders import is_litter
 from protodiff_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -28,9 +22,8 @@ MAX_MEMBERS = 2_000_000
 # Past the allowance, an archive may grow by this factor at most. Photographs hardly grow at all.
 MAX_GROWTH = 100
 ALLOWANCE_BYTES = 250 * 10**6
-
-# A name, a size, and what opens the file; None for a folder.
-Member = tuple[str, int, Callable[[], IO[bytes] | None] | None]
+# Bits of a zip member's flags.
+_ENCRYPTED, _UTF_8 = 0x1, 0x800
 
 
 def is_archive(path: Path) -> bool:
@@ -49,8 +42,8 @@ def check_unpacked_size(path: Path, size: int) -> None:
 
 
 def unpack(archives: list[Path]) -> Path:
-    """The folder in the cache that holds these archives' contents. Stopped work is resumed."""
-    folder = cache_entry("unpacked", f"v1-{files_key(map(str, archives))[0]}")
+    """The folder in the cache that holds these archives' contents."""
+    folder = cache_entry("unpacked", f"v1-{files_key(archives)[0]}")
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             scratch = folder.with_suffix(".partial")
@@ -58,74 +51,62 @@ def unpack(archives: list[Path]) -> Path:
             try:
                 for archive in archives:
                     logger.info("Unpacking %s into %s.", archive, folder.parent)
-                    with reading(archive, "a zip or tar archive"):
-                        _extract(archive, scratch)
-            except UserError:
-                shutil.rmtree(scratch)
-                raise
-            scratch.replace(folder)
+                    with reading(archive, "a zip or tar archive"), archive.open("rb") as file:
+                        extract = _unzip if file.read(2) == b"PK" else _untar
+                        extract(archive, scratch)
+                scratch.replace(folder)
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
     return folder
 
 
-def _extract(archive: Path, folder: Path) -> None:
-    with archive.open("rb") as file:
-        members = _zip_members(archive) if file.read(2) == b"PK" else _tar_members(archive)
-    total = 0
-    for count, (name, size, open_member) in enumerate(members, 1):
-        total += size
-        check_unpacked_size(archive, total)
-        if count > MAX_MEMBERS:
-            raise UserError(f"{archive} has more than {MAX_MEMBERS:,} files. Unpack it yourself.")
-        # Windows' rules are the stricter: both slashes separate, and a drive is an anchor.
-        inside = PureWindowsPath(name)
-        if inside.anchor or ".." in inside.parts:
-            raise UserError(f"{archive} was refused: {name[:80]!r} would land outside its folder.")
-        if any(map(is_litter, inside.parts)):
-            continue
-        target = folder.joinpath(*inside.parts)
-        (target.parent if open_member else target).mkdir(parents=True, exist_ok=True)
-        if open_member and not (target.exists() and os.path.getsize(target) == size):
-            source = open_member()
-            if source is None:
-                raise UserError(
-                    f"{archive} was refused: {name[:80]!r} is a link or a device, not a file. "
-                    "Pack the files themselves (tar -h)."
-                )
-            with source, target.open("wb") as copy:
-                shutil.copyfileobj(source, copy)
-
-
-def _zip_members(path: Path) -> Iterator[Member]:
+def _unzip(path: Path, folder: Path) -> None:
     with zipfile.ZipFile(path) as archive:
-        check_unpacked_size(path, sum(member.file_size for member in archive.infolist()))
-        for member in archive.infolist():
-            name = member.filename
-            if member.flag_bits & 0x1:
+        members = archive.infolist()
+        total = sum(member.file_size for member in members)
+        _check_limits(path, len(members), total)
+        for member in members:
+            if member.flag_bits & _ENCRYPTED:
                 raise UserError(f"{path} needs a password. Unpack it yourself.")
-            if not member.flag_bits & 0x800:  # macOS writes UTF-8 names without saying so.
+            if not member.flag_bits & _UTF_8:  # macOS writes UTF-8 names without saying so.
                 with contextlib.suppress(UnicodeError):
-                    name = name.encode("cp437").decode()
-            if name.endswith(("/", "\\")):
-                yield name, 0, None
-            elif stat.S_ISLNK(member.external_attr >> 16):
-                yield name, 0, lambda: None
-            else:
-                yield name, member.file_size, partial(archive.open, member)
+                    member.filename = member.filename.encode("cp437").decode()
+            member.filename = member.filename.replace("\\", "/")
+            _check_member(path, member.filename, stat.S_ISLNK(member.external_attr >> 16))
+        archive.extractall(folder, members)
 
 
-def _tar_members(path: Path) -> Iterator[Member]:
+def _untar(path: Path, folder: Path) -> None:
+    count = total = 0
+
+    def checked(member: tarfile.TarInfo, place: str) -> tarfile.TarInfo | None:
+        nonlocal count, total
+        count, total = count + 1, total + member.size
+        _check_limits(path, count, total)
+        _check_member(path, member.name, member.issym() or member.isdev())
+        return tarfile.data_filter(member, place)
+
     with tarfile.open(path) as archive:
-        seen: dict[str, tarfile.TarInfo] = {}
-        for member in archive:
-            # A hard link is how tar stores a second name for a file.
-            held = seen[member.name] = seen[member.linkname] if member.islnk() else member
-            if member.isdir():
-                yield member.name, 0, None
-            elif held.isfile():
-                yield member.name, held.size, partial(archive.extractfile, held)
-            else:
-                yield member.name, 0, lambda: None
+        archive.extractall(folder, archive, filter=checked)
         # tarfile takes a cut between two members for the end. A true end is followed by zeros.
         archive.fileobj.seek(archive.offset)
         if not archive.fileobj.read(1 << 16).startswith(bytes(tarfile.BLOCKSIZE)):
             raise tarfile.ReadError("no end-of-archive mark")
+
+
+def _check_limits(path: Path, count: int, size: int) -> None:
+    check_unpacked_size(path, size)
+    if count > MAX_MEMBERS:
+        raise UserError(f"{path} has more than {MAX_MEMBERS:,} files. Unpack it yourself.")
+
+
+def _check_member(path: Path, name: str, is_special: bool) -> None:
+    """The libraries would move such a file into the folder, or make a link in it, in silence."""
+    inside = PureWindowsPath(name)  # Both slashes separate, and a drive is an anchor.
+    if inside.anchor or ".." in inside.parts:
+        raise UserError(f"{path} was refused: {name[:80]!r} would land outside its folder.")
+    if is_special:
+        raise UserError(
+            f"{path} was refused: {name[:80]!r} is a link or a device, not a file. "
+            "Pack the files themselves (tar -h)."
+        )

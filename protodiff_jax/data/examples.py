@@ -2,9 +2,7 @@
 
 import hashlib
 import io
-import os
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -12,18 +10,14 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from protodiff_jax.cache import cache_entry
+from protodiff_jax.cache import Store, files_key
 from protodiff_jax.data.dataset import Split
 from protodiff_jax.data.folders import order_classes
-from protodiff_jax.data.images import read_image, to_rgb
+from protodiff_jax.data.images import DIGEST_BYTES, digest, read_image, to_rgb
 from protodiff_jax.data.store import worker_count
 from protodiff_jax.errors import UserError
-from protodiff_jax.files import atomic_path
 
-_DIGEST_BYTES = 16
 _CHUNK = 256
-# A file this new could change again within one tick of its file system's clock.
-_SETTLED_SECONDS = 2
 
 
 class Example(NamedTuple):
@@ -88,44 +82,27 @@ def decode_example(example: Example) -> Image.Image:
 def _digests(examples: list[Example]) -> np.ndarray:
     """A digest of each example's content, remembered until one of the files is touched."""
     try:
-        key, settled = files_key(dict.fromkeys(example.file for example in examples))
-        names = hashlib.sha256(key.encode())
+        stamp, settled = files_key(dict.fromkeys(example.file for example in examples))
+        key = hashlib.sha256(stamp.encode())
         for example in examples:
-            names.update(f"{example.label}\0{example.name}\0".encode(errors="replace"))
-        memo = cache_entry("digests", f"v1-{names.hexdigest()[:32]}")
-        if memo.exists() and memo.stat().st_size == len(examples) * _DIGEST_BYTES:
-            return np.fromfile(memo, f"V{_DIGEST_BYTES}")
-        chunks = [examples[start : start + _CHUNK] for start in range(0, len(examples), _CHUNK)]
-        with ThreadPoolExecutor(worker_count()) as pool:
-            digested = pool.map(lambda chunk: b"".join(map(_digest, chunk)), chunks)
-            joined = b"".join(tqdm(digested, "Reading", len(chunks), delay=3, mininterval=1))
+            key.update(f"{example.label}\0{example.name}\0".encode(errors="replace"))
+        with Store("digests", "examples") as store:
+            joined = store.get(key.digest())
+            if joined is None:
+                joined = _read_digests(examples)
+                if settled:
+                    store.put({key.digest(): joined})
     except OSError as error:
         raise UserError(f"{error.filename} cannot be opened: {error.strerror}.") from error
-    if settled:
-        with atomic_path(memo) as scratch:
-            scratch.write_bytes(joined)
-    return np.frombuffer(joined, f"V{_DIGEST_BYTES}")
+    return np.frombuffer(joined, f"V{DIGEST_BYTES}")
 
 
-def files_key(files: Iterable[str]) -> tuple[str, bool]:
-    """A key that changes when any of the files is touched, and whether none just was."""
-    key, newest = hashlib.sha256(), 0.0
-    for file in files:
-        status = os.stat(file)
-        newest = max(newest, status.st_ctime)
-        stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        key.update(b"%d %d %d %d\0" % stamp)
-    return key.hexdigest()[:32], time.time() - newest > _SETTLED_SECONDS
+def _read_digests(examples: list[Example]) -> bytes:
+    def of_chunk(start: int) -> bytes:
+        chunk = examples[start : start + _CHUNK]
+        return b"".join(digest(x.file if x.content is None else x.content) for x in chunk)
 
-
-def _digest(example: Example) -> bytes:
-    if example.content is None:
-        with open(example.file, "rb", buffering=0) as file:
-            digest = hashlib.sha256()
-            while block := file.read(1 << 16):
-                digest.update(block)
-    elif isinstance(example.content, np.ndarray):
-        digest = hashlib.sha256(str(example.content.shape).encode() + example.content.tobytes())
-    else:
-        digest = hashlib.sha256(example.content)
-    return digest.digest()[:_DIGEST_BYTES]
+    starts = range(0, len(examples), _CHUNK)
+    with ThreadPoolExecutor(worker_count()) as pool:
+        digested = pool.map(of_chunk, starts)
+        return b"".join(tqdm(digested, "Reading", len(starts), delay=3, leave=False))

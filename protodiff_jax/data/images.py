@@ -2,19 +2,20 @@
 
 import contextlib
 import functools
+import hashlib
 import os
 import re
 import warnings
 from typing import IO
 
 import numpy as np
-import pillow_heif
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from protodiff_jax.data.downloads import HEAD_BYTES, diagnose
 from protodiff_jax.errors import UserError, counted
 
 MAX_PIXELS = 120_000_000
+DIGEST_BYTES = 16
 
 # Pillow knows more formats, some of which (EPS) run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
@@ -28,6 +29,20 @@ _SIGNATURE = re.compile(
 def looks_like_image(head: bytes) -> bool:
     """Whether a file that starts with these bytes is in a format that `read_image` decodes."""
     return _SIGNATURE.match(head) is not None
+
+
+def digest(source: str | os.PathLike[str] | bytes | memoryview | np.ndarray) -> bytes:
+    """Identifies a file's bytes, an encoded image or an array. A copy has the same digest."""
+    if isinstance(source, str | os.PathLike):
+        found = hashlib.sha256()
+        with open(source, "rb", buffering=0) as file:
+            while block := file.read(1 << 16):
+                found.update(block)
+    elif isinstance(source, np.ndarray):
+        found = hashlib.sha256(str(source.shape).encode() + source.tobytes())
+    else:
+        found = hashlib.sha256(source)
+    return found.digest()[:DIGEST_BYTES]
 
 
 def read_image(source: str | os.PathLike[str] | IO[bytes], name: str | None = None) -> Image.Image:
@@ -53,9 +68,12 @@ def read_image(source: str | os.PathLike[str] | IO[bytes], name: str | None = No
 
 
 @functools.cache
-def _formats() -> list[str]:
+def _formats(with_heif: bool) -> list[str]:
     """Sets Pillow up when the first image is read, and lists the formats to try."""
-    pillow_heif.register_heif_opener()
+    if with_heif:
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
     Image.init()
     # Editors keep megabytes of history in a PNG's text, and Pillow warns below our limit on pixels.
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
@@ -66,7 +84,8 @@ def _formats() -> list[str]:
 def _decode(file: IO[bytes], name: str) -> Image.Image:
     too_large = f"{name} has more than the limit of {MAX_PIXELS:,} pixels. Shrink it."
     try:
-        image = Image.open(file, formats=_formats())
+        file.seek(0)
+        image = Image.open(file, formats=_formats(with_heif=file.read(8).endswith(b"ftyp")))
         if image.width * image.height > MAX_PIXELS:
             raise UserError(too_large)
         return to_rgb(image)

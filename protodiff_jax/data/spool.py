@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from protodiff_jax.cache import cache_entry
-from protodiff_jax.data.examples import UNSPLIT, Example, Parts, files_key
+from protodiff_jax.cache import cache_entry, files_key
+from protodiff_jax.data.examples import UNSPLIT, Example, Parts
 from protodiff_jax.files import atomic_path, read_json, write_json
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ Record = tuple[str, str, bytes]
 
 def spooled(sources: list[Path], records: Iterable[Record]) -> list[Example]:
     """Examples that map a copy of the records in the cache. `records` is lazy, and is read once."""
-    stem = cache_entry("spooled", f"v{FORMAT}-{files_key(map(str, sources))[0]}")
+    stem = cache_entry("spooled", f"v{FORMAT}-{files_key(sources)[0]}")
     images, index = stem.with_suffix(".images"), stem.with_suffix(".json")
     with FileLock(stem.with_suffix(".lock")):
         if not (index.exists() and images.exists()):

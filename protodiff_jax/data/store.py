@@ -2,81 +2,22 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
-from PIL import Image, ImageOps
 from tqdm import tqdm
 
 from protodiff_jax.cache import cache_entry
 from protodiff_jax.data.dataset import Split
+from protodiff_jax.data.pixels import Pixels
 from protodiff_jax.errors import UserError
 from protodiff_jax.runtime import cores
 
 # Part of every store's name. Raise it when decoding or resizing would give other pixels.
-FORMAT = 1
+FORMAT = 2
 _CHUNK = 32
-
-
-@dataclass(frozen=True)
-class Pixels:
-    """How images become arrays: `size` square, grey or RGB, and optionally inverted."""
-
-    size: int
-    channels: int = 3
-    invert: bool = False
-
-    def __post_init__(self) -> None:
-        if self.size < 1 or self.channels not in (1, 3):
-            raise UserError(
-                "Images need a size of 1 or more and 1 or 3 channels, "
-                f"not {self.size} and {self.channels}."
-            )
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        """The shape of one prepared image."""
-        return self.size, self.size, self.channels
-
-    @property
-    def form(self) -> str:
-        """Part of a store's name."""
-        return f"{self.size}x{self.channels}{'-inverted' * self.invert}"
-
-    def prepare(self, image: Image.Image) -> np.ndarray:
-        """The central square of an RGB image, resized with antialiasing, as uint8."""
-        square = self._square(image.convert("L" if self.channels == 1 else "RGB"))
-        values = np.asarray(square).reshape(self.shape)
-        return 255 - values if self.invert else values
-
-    def _square(self, image: Image.Image) -> Image.Image:
-        return ImageOps.fit(image, (self.size, self.size), Image.Resampling.BICUBIC)
-
-
-@dataclass(frozen=True)
-class CroppedPixels(Pixels):
-    """The centre of an image whose shorter side was made `resize`, as torchvision prepares one."""
-
-    resize: int = 0
-
-    @property
-    def form(self) -> str:
-        return f"{super().form}-from{self.resize}"
-
-    def _square(self, image: Image.Image) -> Image.Image:
-        sides = [self.resize * side // min(image.size) for side in image.size]
-        left, top = (round((side - self.size) / 2) for side in sides)
-        resized = image.resize((sides[0], sides[1]), Image.Resampling.BILINEAR)
-        return resized.crop((left, top, left + self.size, top + self.size))
-
-
-def make_pixels(size: int, channels: int, invert: bool, resize: int) -> Pixels:
-    """The `Pixels` that these keys of `config.data` describe."""
-    return (
-        CroppedPixels(size, channels, invert, resize) if resize else Pixels(size, channels, invert)
-    )
 
 
 def load_pixels(split: Split, pixels: Pixels) -> np.ndarray:
@@ -87,7 +28,9 @@ def load_pixels(split: Split, pixels: Pixels) -> np.ndarray:
     if split.read is None:
         raise UserError(f"The {split.name} split holds vectors, and this encoder takes images.")
     shape = (len(split.labels), *pixels.shape)
-    path = cache_entry("pixels", f"v{FORMAT}-{split.fingerprint}-{pixels.form}.uint8")
+    form = "-".join(str(int(setting)) for setting in astuple(pixels))
+    name = f"v{FORMAT}-{split.fingerprint.replace('.', '_')}-{form}.uint8"
+    path = cache_entry("pixels", name)
 
     def complete() -> bool:
         return path.exists() and path.stat().st_size == np.prod(shape)

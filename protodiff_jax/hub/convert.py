@@ -3,12 +3,14 @@
 import math
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from flax.traverse_util import unflatten_dict
+from PIL import Image
 
+from protodiff_jax.data.pixels import Pixels
 from protodiff_jax.encoders.resnet import ResNet
 from protodiff_jax.encoders.siglip import ImageTower, TextTower
 from protodiff_jax.encoders.vit import Parameters, Transformer
@@ -48,6 +50,52 @@ _BLOCK_PARTS = {
 
 class Misfit(Exception):
     """The tensors do not have the shapes that the settings give."""
+
+
+class Inputs(NamedTuple):
+    """What a model takes: its pixels, less each channel's `mean` and over its `std`.
+
+    Those are on a scale of 0 to 1.
+    """
+
+    pixels: Pixels
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+def timm_inputs(settings: dict[str, Any]) -> Inputs:
+    """From the `pretrained_cfg` of a timm model's config.json."""
+    size = settings["input_size"][-1]
+    resample = int(Image.Resampling[settings["interpolation"].upper()])
+    pixels = Pixels(size, int(size / settings["crop_pct"]), resample=resample)
+    return _checked_inputs(pixels, settings["mean"], settings["std"])
+
+
+def transformers_inputs(settings: dict[str, Any]) -> Inputs:
+    """From a preprocessor_config.json."""
+    size = resize = _side(settings["size"])
+    stretch = False
+    if settings.get("do_center_crop"):
+        size = _side(settings["crop_size"])
+    elif settings.get("crop_pct") and size < 384:
+        resize = int(size / settings["crop_pct"])
+    else:
+        stretch = True
+    resample = settings.get("resample", int(Image.Resampling.BILINEAR))
+    pixels = Pixels(size, resize, stretch, resample, rounds_margin=False)
+    if not settings.get("do_normalize", True):
+        return Inputs(pixels, (0.0,) * 3, (1.0,) * 3)
+    return _checked_inputs(pixels, settings["image_mean"], settings["image_std"])
+
+
+def _side(size: int | dict[str, int]) -> int:
+    return (size.get("shortest_edge") or size["height"]) if isinstance(size, dict) else size
+
+
+def _checked_inputs(pixels: Pixels, mean: list[float], std: list[float]) -> Inputs:
+    if not (all(map(math.isfinite, (*mean, *std))) and all(std)):
+        raise ValueError(f"the mean is {mean} and the standard deviation {std}")
+    return Inputs(pixels, tuple(mean), tuple(std))
 
 
 def image_network(config: dict[str, Any], model: str) -> ResNet | Transformer:

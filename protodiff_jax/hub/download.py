@@ -5,9 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import numpy as np
-import tokenizers
 
 from protodiff_jax.data.downloads import check_download, reading
 from protodiff_jax.errors import UserError
@@ -30,6 +28,8 @@ def model_file(model: str, filename: str) -> Path:
             )
         check_download(Path(model) / filename)
         return Path(model) / filename
+    import huggingface_hub
+
     try:
         cached = huggingface_hub.try_to_load_from_cache(model, filename)
         if isinstance(cached, str):
@@ -44,8 +44,10 @@ def model_files(model: str) -> list[Path]:
     """All the files that running a model needs."""
     config = model_settings(model, "config.json")
     names = ["config.json", "model.safetensors"]
-    names += ["preprocessor_config.json"] * ("pretrained_cfg" not in config)
-    names += ["tokenizer.json", "tokenizer_config.json"] * (config.get("model_type") == "siglip")
+    if "pretrained_cfg" not in config:
+        names.append("preprocessor_config.json")
+    if config.get("model_type") == "siglip":
+        names += ["tokenizer.json", "tokenizer_config.json"]
     return [model_file(model, name) for name in names]
 
 
@@ -96,6 +98,8 @@ def model_settings(model: str, filename: str) -> dict[str, Any]:
 
 def tokenise(model: str, texts: list[str], length: int) -> np.ndarray:
     """Token numbers `[text, length]`, cut or padded as SigLIP's were in training."""
+    import tokenizers
+
     path = model_file(model, "tokenizer.json")
     padding = model_settings(model, "tokenizer_config.json").get("pad_token", "</s>")
     with reading(path, "a tokenizer"):

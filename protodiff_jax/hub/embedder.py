@@ -34,6 +34,7 @@ class Embedder:
       encode: from a batch of prepared images, of any length, to float32 features.
       text: its text tower, if it has one.
       parts: the embedders that it joins, if any. Each keeps its own features in the cache.
+      width: how many features it gives. Only one that is joined to others needs to say.
     """
 
     name: str
@@ -42,12 +43,13 @@ class Embedder:
     encode: Callable[[np.ndarray], np.ndarray]
     text: TextEncoder | None = None
     parts: tuple["Embedder", ...] = ()
+    width: int = 0
 
 
-def join(parts: Sequence[Embedder], widths: Sequence[int]) -> Embedder:
+def join(parts: Sequence[Embedder]) -> Embedder:
     """One embedder whose features are those of `parts` side by side, each at the same length.
 
-    `widths` are the parts' numbers of features. The first text tower among them is kept.
+    The first text tower among them is kept.
     """
     shapes = [part.prepare(Image.new("RGB", (8, 8))).shape for part in parts]
 
@@ -61,14 +63,14 @@ def join(parts: Sequence[Embedder], widths: Sequence[int]) -> Embedder:
         batches = zip(parts, pieces, shapes, strict=True)
         return side_by_side([part.encode(x.reshape(-1, *shape)) for part, x, shape in batches])
 
-    towers = (
-        part.text._replace(start=sum(widths[:index]) + part.text.start)
-        for index, part in enumerate(parts)
-        if part.text
-    )
+    text, width = None, 0
+    for part in parts:
+        if text is None and part.text:
+            text = part.text._replace(start=width + part.text.start)
+        width += part.width
     name = "+".join(part.name for part in parts)
     fingerprint = hashlib.sha256("+".join(part.fingerprint for part in parts).encode()).hexdigest()
-    return Embedder(name, fingerprint, prepare, encode, next(towers, None), tuple(parts))
+    return Embedder(name, fingerprint, prepare, encode, text, tuple(parts), width)
 
 
 def side_by_side(features: Sequence[np.ndarray]) -> np.ndarray:

@@ -1,14 +1,13 @@
-"""Features of files, images and splits, cached by content.
+"""Features of files, images and splits.
 
-Features are stored under a hash of the prepared pixels, so renaming an image, or meeting it in
-another layout, costs no encoding. A hash of a file's bytes, or a split's fingerprint, leads to
-those keys, so a second run decodes nothing either.
+They are stored under a digest of each example's bytes. So a second run decodes nothing, and an
+image that is renamed, or met again in a data set, is not encoded again.
 """
 
 import contextlib
-import hashlib
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -17,24 +16,33 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
+from protodiff_jax.cache import Store
 from protodiff_jax.data.dataset import Split
-from protodiff_jax.data.images import read_image
-from protodiff_jax.data.store import worker_count
+from protodiff_jax.data.images import DIGEST_BYTES, digest, read_image
 from protodiff_jax.errors import UserError
-from protodiff_jax.hub.cache import Cache
 from protodiff_jax.hub.embedder import Embedder, side_by_side
+from protodiff_jax.runtime import cores
 
 CHUNK = 128
 # Each may hold a photograph of hundreds of megabytes.
 _MOST_DECODERS = 4
-_KEY_BYTES = hashlib.sha256().digest_size
+
+Source = Path | Image.Image
+# From an example to its digest, and to a function that decodes it.
+Opener = Callable[[Any], tuple[bytes, Callable[[], Image.Image]]]
 
 logger = logging.getLogger(__name__)
 
 
-def embed_files(embedder: Embedder, files: Sequence[Path | Image.Image]) -> np.ndarray:
-    """float32 features `[file, dim]` of image files or RGB images. A broken one is a UserError."""
-    return np.concatenate([features for _, features in stream_files(embedder, files)])
+def embed_files(
+    embedder: Embedder, files: Sequence[Any], convert: Callable[[Any], Source] = lambda file: file
+) -> np.ndarray:
+    """float32 features `[file, dim]` of image files or RGB images. A broken one is a UserError.
+
+    Anything else needs a function to `convert` it to one of those.
+    """
+    chunks = _stream(embedder, files, lambda file: _open(convert(file)))
+    return np.concatenate([features for _, features in chunks])
 
 
 def embed_readable(embedder: Embedder, files: Sequence[Path]) -> tuple[list[Path], np.ndarray]:
@@ -53,140 +61,93 @@ def stream_files(
 
     With `skip_broken`, a file that cannot be read is left out with a warning; else it raises.
     """
-    with _stores(embedder) as stores:
-        for chunk in _chunks(files):
-            readable = []
-            for file, fault in zip(chunk, _gather(stores, chunk), strict=True):
-                if fault is None:
-                    readable.append(file)
-                elif skip_broken:
-                    logger.warning("Skipped: %s", fault)
-                else:
-                    raise fault
-            if readable:
-                yield readable, _joined([store.finish()[0] for store in stores])
+    return _stream(embedder, files, _open, skip_broken)
 
 
 def embed_split(embedder: Embedder, split: Split) -> np.ndarray:
     """float32 features `[example, dim]` of a split. Vectors go to the encoder as they are."""
-    if split.read is None:
+    read, digests = split.read, split.digests
+    if read is None:
         assert split.vectors is not None
         return np.asarray(embedder.encode(split.vectors), np.float32)
-    if embedder.parts:
-        return side_by_side([embed_split(part, split) for part in embedder.parts])
-    with _stores(embedder) as (store,):
-        alias = f"split {split.name} {split.fingerprint}".encode()
-        if listed := store.cache.get(alias):
-            starts = range(0, len(listed), _KEY_BYTES)
-            rows = [store.cache.get(listed[start : start + _KEY_BYTES]) for start in starts]
-            if None not in rows:
-                return _matrix(rows)
-        parts = []
-        for chunk in _chunks(range(len(split.labels))):
-            for index in chunk:
-                store.add_pixels(embedder.prepare(split.read(index)))
-            parts.append(store.finish())
-        store.cache.put([(alias, b"".join(keys for _, keys in parts))])
-    return np.concatenate([features for features, _ in parts])
+    assert digests is not None
+    rows = range(len(digests))
+    chunks = _stream(embedder, rows, lambda row: (digests[row].tobytes(), lambda: read(row)))
+    return np.concatenate([features for _, features in chunks])
 
 
-class _Store:
-    """Gathers images for one network, and encodes together those that its cache lacks."""
-
-    def __init__(self, embedder: Embedder) -> None:
-        self.embedder, self.cache = embedder, Cache(embedder.fingerprint)
-        self._keys: list[bytes] = []
-        self._known: dict[bytes, bytes] = {}
-        self._pending: dict[bytes, np.ndarray] = {}
-        self._aliases: dict[bytes, bytes] = {}
-
-    def find(self, alias: bytes | None) -> bytes | None:
-        """The key of the features that a file's digest leads to, if they are stored."""
-        key = self.cache.get(alias)
-        if row := self.cache.get(key):
-            self._known[key] = row
-        return key if row else None
-
-    def add_found(self, key: bytes) -> None:
-        self._keys.append(key)
-
-    def add_pixels(self, pixels: np.ndarray, alias: bytes | None = None) -> None:
-        key = hashlib.sha256(pixels.tobytes()).digest()
-        if row := self.cache.get(key):
-            self._known[key] = row
-        else:
-            self._pending[key] = pixels
-        self._keys.append(key)
-        self._aliases |= {alias: key} if alias else {}
-
-    def finish(self) -> tuple[np.ndarray, bytes]:
-        """The features of what was added since the last call, and their keys."""
-        fresh = {}
-        if self._pending:
-            features = self.embedder.encode(np.stack(list(self._pending.values())))
-            rows = np.asarray(features, "<f4").reshape(len(self._pending), -1)
-            fresh = {key: row.tobytes() for key, row in zip(self._pending, rows, strict=True)}
-        self.cache.put((fresh | self._aliases).items())
-        known, keys = self._known | fresh, self._keys
-        self._keys, self._known, self._pending, self._aliases = [], {}, {}, {}
-        return _matrix([known[key] for key in keys]), b"".join(keys)
-
-
-@contextlib.contextmanager
-def _stores(embedder: Embedder) -> Iterator[list[_Store]]:
-    stores = [_Store(part) for part in embedder.parts or [embedder]]
+def _open(source: Source) -> tuple[bytes, Callable[[], Image.Image]]:
+    if isinstance(source, Image.Image):
+        return digest(np.asarray(source)), lambda: source
     try:
-        yield stores
-    finally:
-        for store in stores:
-            store.cache.close()
+        key = digest(source)
+    except OSError:  # No store has this key, and decoding says what is wrong.
+        key = os.urandom(DIGEST_BYTES)
+    return key, lambda: read_image(source)
 
 
-def _gather(stores: list[_Store], files: Sequence[Any]) -> Iterator[UserError | None]:
-    """Adds each file to every store, or yields why not. Threads decode those that one lacks."""
-
-    def prepare(file: Any, keys: list[bytes | None]) -> list[Any]:
-        if all(keys):
-            return keys
-        image = file if isinstance(file, Image.Image) else read_image(file)
-        return [store.embedder.prepare(image) for store in stores]
-
-    aliases = [None if isinstance(file, Image.Image) else _alias(file) for file in files]
-    pool = ThreadPoolExecutor(min(worker_count(), _MOST_DECODERS))
-    try:
-        jobs = [
-            pool.submit(prepare, file, [store.find(alias) for store in stores])
-            for file, alias in zip(files, aliases, strict=True)
-        ]
-        for job, alias in zip(jobs, aliases, strict=True):
-            if isinstance(fault := job.exception(), UserError):
-                yield fault
-                continue
-            for store, item in zip(stores, job.result(), strict=True):
-                store.add_found(item) if isinstance(item, bytes) else store.add_pixels(item, alias)
-            yield None
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _joined(features: list[np.ndarray]) -> np.ndarray:
-    return features[0] if len(features) == 1 else side_by_side(features)
-
-
-def _alias(path: Path) -> bytes | None:
-    """None for a file that cannot be opened, which decoding then reports."""
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        return b"file " + hashlib.file_digest(file, "sha256").digest()
-    return None
-
-
-def _matrix(rows: list[bytes]) -> np.ndarray:
-    return np.stack([np.frombuffer(row, "<f4") for row in rows])
-
-
-def _chunks(items: Sequence[Any]) -> Iterable[Sequence[Any]]:
-    with tqdm(total=len(items), desc="Encoding", unit="image", delay=2, leave=False) as bar:
-        for start in range(0, len(items), CHUNK):
-            chunk = items[start : start + CHUNK]
-            yield chunk
+def _stream(
+    embedder: Embedder, examples: Sequence[Any], opener: Opener, skip_broken: bool = False
+) -> Iterator[tuple[list[Any], np.ndarray]]:
+    parts = embedder.parts or [embedder]
+    with contextlib.ExitStack() as stack:
+        stores = {part: stack.enter_context(Store("features", part.fingerprint)) for part in parts}
+        pool = ThreadPoolExecutor(min(cores.available(), _MOST_DECODERS))
+        stack.callback(pool.shutdown, cancel_futures=True)
+        bar = tqdm(total=len(examples), desc="Encoding", unit="image", delay=2, leave=False)
+        stack.enter_context(bar)
+        for start in range(0, len(examples), CHUNK):
+            chunk = examples[start : start + CHUNK]
+            readable, features = _embed_chunk(stores, pool, chunk, opener, skip_broken)
+            if readable:
+                yield readable, side_by_side(features) if embedder.parts else features[0]
             bar.update(len(chunk))
+
+
+def _embed_chunk(
+    stores: dict[Embedder, Store],
+    pool: ThreadPoolExecutor,
+    examples: Sequence[Any],
+    opener: Opener,
+    skip_broken: bool,
+) -> tuple[list[Any], list[np.ndarray]]:
+    """The examples that can be read, and each part's features of them."""
+
+    def prepare(decode: Callable[[], Image.Image], lacking: list[Embedder]) -> dict[Any, Any]:
+        image = decode()
+        return {part: part.prepare(image) for part in lacking}
+
+    rows: dict[Embedder, dict[bytes, Any]] = {part: {} for part in stores}
+    pending = []
+    for example in examples:
+        key, decode = opener(example)
+        for part, store in stores.items():
+            rows[part][key] = store.get(key)
+        lacking = [part for part in stores if rows[part][key] is None]
+        job = pool.submit(prepare, decode, lacking) if lacking else None
+        pending.append((example, key, job))
+
+    readable, keys = [], []
+    pixels: dict[bytes, dict[Embedder, np.ndarray]] = {}
+    for example, key, job in pending:
+        try:
+            if job:
+                pixels[key] = job.result()
+        except UserError as fault:
+            if not skip_broken:
+                raise
+            logger.warning("Skipped: %s", fault)
+        else:
+            readable.append(example)
+            keys.append(key)
+    if not readable:
+        return [], []
+
+    for part, store in stores.items():
+        if new := [key for key in pixels if part in pixels[key]]:
+            encoded = part.encode(np.stack([pixels[key][part] for key in new]))
+            fresh = dict(zip(new, map(np.ndarray.tobytes, np.asarray(encoded, "<f4")), strict=True))
+            store.put(fresh)
+            rows[part] |= fresh
+    matrices = [[np.frombuffer(rows[part][key], "<f4") for key in keys] for part in stores]
+    return readable, [np.stack(matrix) for matrix in matrices]

@@ -13,7 +13,7 @@ from PIL import Image
 from protodiff_jax.data.images import read_image, to_rgb
 from protodiff_jax.errors import UserError
 from protodiff_jax.hub.embedder import Embedder
-from protodiff_jax.hub.features import CHUNK, embed_files
+from protodiff_jax.hub.features import embed_files
 
 _ONE_IMAGE = "Give a list of images or paths, even if there is only one."
 _Bytes = bytes | bytearray | memoryview
@@ -47,8 +47,7 @@ def embed_inputs(embedder: Embedder, examples: Any) -> np.ndarray:
     listed = rereadable(examples)
     if not are_images(listed):
         return embedder.encode(np.asarray(listed, np.float32))
-    chunks = (listed[start : start + CHUNK] for start in range(0, len(listed), CHUNK))
-    return np.concatenate([embed_files(embedder, [*map(_image, chunk)]) for chunk in chunks])
+    return embed_files(embedder, listed, _image)
 
 
 def are_images(listed: list[Any]) -> bool:

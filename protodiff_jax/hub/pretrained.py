@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
-from PIL import Image
 
-from protodiff_jax.data.examples import files_key
+from protodiff_jax.cache import Store, files_key
 from protodiff_jax.encoders.resnet import ResNet
 from protodiff_jax.encoders.siglip import ImageTower
 from protodiff_jax.errors import UserError, lookup
-from protodiff_jax.hub import convert, download, preprocessing, resnet12, running
-from protodiff_jax.hub.cache import Cache
+from protodiff_jax.hub import convert, download, resnet12, running
 from protodiff_jax.hub.embedder import Embedder, TextEncoder, join, unit_rows
 from protodiff_jax.hub.names import parse_name, split_name
-from protodiff_jax.hub.readouts import READOUTS
+from protodiff_jax.runtime import process, sharding
 
 LARGEST_SIZE = 1024
 _TEXT_BATCH = 8
@@ -39,30 +37,31 @@ def load_pretrained(name: str | os.PathLike[str]) -> Embedder:
         several layers' outputs; and in `:bfloat16`, which multiplies in half precision. A bare name
         gives the model's own pooled output at its own size.
     """
-    parts, widths = zip(*map(_load_one, split_name(name)), strict=True)
-    return parts[0] if len(parts) == 1 else join(parts, [width() for width in widths])
+    process.keep_compiled_code()
+    parts = [_load_one(part) for part in split_name(name)]
+    return parts[0] if len(parts) == 1 else join(parts)
 
 
-def _load_one(name: str) -> tuple[Embedder, Callable[[], int]]:
-    """An embedder, and a function that counts its features."""
+def _load_one(name: str) -> Embedder:
     model, size, ending = parse_name(name)
     if resnet12.is_named(model):
         if ending:
             raise UserError(f"A ResNet-12 has no readout {ending!r}. Leave it out of the name.")
-        trained = resnet12.embedder(model, size and _checked_size(size, 1, 16))
-        return trained, lambda: trained.encode(trained.prepare(Image.new("RGB", (8, 8)))[None]).size
+        if size is not None:
+            _check_size(size, 1, 16)
+        return resnet12.embedder(model, size)
     options = ending.split(":") if ending else []
     for option in options:
-        lookup(READOUTS | {"bfloat16": None}, option, "readout or precision")
-    readout, bfloat16 = "layers" if "layers" in options else "pooled", "bfloat16" in options
+        lookup(running.READOUTS | {"bfloat16": None}, option, "readout or precision")
+    readout = "layers" if "layers" in options else "pooled"
+    bfloat16 = "bfloat16" in options
 
     config = download.model_settings(model, "config.json")
     with _reading(model):
-        network, inputs = convert.image_network(config, model), _preprocessing(model, config)
-        if size is not None:
-            inputs = inputs.at(_checked_size(size, getattr(network, "patch", 1)))
+        network = convert.image_network(config, model)
+        inputs = _inputs(model, config, size, getattr(network, "patch", 1))
         path = download.model_file(model, "model.safetensors")
-        parameters = convert.image_parameters(network, config, _tensors(path), inputs.size)
+        parameters = convert.image_parameters(network, config, _tensors(path), inputs.pixels.size)
         digest = _digest(path, config)
     if isinstance(network, ResNet):
         shapes: list[tuple[int, ...]] = [(1, width) for width in network.widths]
@@ -70,9 +69,12 @@ def _load_one(name: str) -> tuple[Embedder, Callable[[], int]]:
         shapes = [(1, 2, len(parameters["norm"]["bias"]))] * 3
         if bfloat16:
             parameters["blocks"] = jax.tree.map(_halved, parameters["blocks"])
-    forward = running.image_forward(network, inputs, bfloat16)
-    batch = running.batch_size(network, inputs.size, shapes[-1][-1], bfloat16)
-    layers = running.in_batches(forward, parameters, batch)
+    forward, weights = (
+        running.image_forward(network, inputs, bfloat16),
+        sharding.to_workers(parameters),
+    )
+    batch = running.batch_size(network, inputs.pixels.size, shapes[-1][-1], bfloat16)
+    read_out = running.READOUTS[readout]
 
     def encode(pixels: np.ndarray) -> np.ndarray:
         if pixels.ndim != 4:
@@ -80,19 +82,26 @@ def _load_one(name: str) -> tuple[Embedder, Callable[[], int]]:
                 "A pretrained encoder takes images, and this data holds vectors. "
                 "Give a list of images, even if there is only one."
             )
-        return READOUTS[readout](layers(pixels))
+        return read_out(sharding.encode_rows(forward, weights, pixels, batch, alone=True))
 
     shown = Path(model).resolve().name if Path(model).is_dir() else model
-    # Saved classifiers hold this fingerprint, so it must outlive releases.
-    recipe = (digest, dataclasses.astuple(inputs), readout, *["bfloat16"] * bfloat16)
-    embedder = Embedder(
+    return Embedder(
         name=shown + name.removeprefix(model),
-        fingerprint=hashlib.sha256(repr(recipe).encode()).hexdigest(),
-        prepare=inputs.prepare,
+        fingerprint=_fingerprint(digest, inputs, readout, bfloat16),
+        prepare=inputs.pixels.prepare,
         encode=encode,
         text=_text_encoder(model, config, digest) if isinstance(network, ImageTower) else None,
+        width=read_out([np.ones(shape) for shape in shapes]).size,
     )
-    return embedder, lambda: READOUTS[readout]([*map(np.ones, shapes)]).size
+
+
+def _fingerprint(digest: str, inputs: convert.Inputs, readout: str, bfloat16: bool) -> str:
+    """Saved classifiers hold it, so what goes into it is fixed."""
+    pixels, mean, std = inputs
+    shortest = None if pixels.stretch else pixels.resize
+    framing = (pixels.size, shortest, pixels.resample, mean, std, pixels.rounds_margin)
+    recipe = (digest, framing, readout, "bfloat16") if bfloat16 else (digest, framing, readout)
+    return hashlib.sha256(repr(recipe).encode()).hexdigest()
 
 
 def _text_encoder(model: str, config: dict[str, Any], digest: str) -> TextEncoder:
@@ -104,25 +113,33 @@ def _text_encoder(model: str, config: dict[str, Any], digest: str) -> TextEncode
             tower, parameters = convert.text_tower(config, tensors)
             scale = np.exp(tensors["logit_scale"])
         ids = download.tokenise(model, texts, len(parameters["positions"]))
-        (vectors,) = running.in_batches(running.text_forward(tower), parameters, _TEXT_BATCH)(ids)
-        return scale * unit_rows(vectors)
+        forward, weights = running.text_forward(tower), sharding.to_workers(parameters)
+        vectors = sharding.encode_rows(forward, weights, ids, _TEXT_BATCH, alone=True)
+        return (scale * unit_rows(vectors)).astype("<f4")
 
     def encode(texts: Sequence[str]) -> np.ndarray:
-        with contextlib.closing(Cache(f"texts of {digest}")) as cache:
-            rows = {text: cache.get(text.encode()) for text in texts}
+        with Store("features", f"texts of {digest}") as store:
+            rows: dict[str, Any] = {text: store.get(text.encode()) for text in texts}
             if missing := [text for text, row in rows.items() if row is None]:
-                rows |= zip(missing, map(bytes, compute(missing).astype("<f4")), strict=True)
-                cache.put((text.encode(), rows[text]) for text in missing)
+                rows |= zip(missing, map(bytes, compute(missing)), strict=True)
+                store.put({text.encode(): rows[text] for text in missing})
         return np.stack([np.frombuffer(rows[text], "<f4") for text in texts])
 
     return TextEncoder(0, encode)
 
 
-def _preprocessing(model: str, config: dict[str, Any]) -> preprocessing.Preprocessing:
+def _inputs(model: str, config: dict[str, Any], size: int | None, patch: int) -> convert.Inputs:
+    """The model's own preprocessing, or the same framing at another size."""
     if "pretrained_cfg" in config:
-        return preprocessing.from_timm(config["pretrained_cfg"])
-    settings = download.model_settings(model, "preprocessor_config.json")
-    return preprocessing.from_transformers(settings)
+        inputs = convert.timm_inputs(config["pretrained_cfg"])
+    else:
+        settings = download.model_settings(model, "preprocessor_config.json")
+        inputs = convert.transformers_inputs(settings)
+    if size is None:
+        return inputs
+    _check_size(size, patch)
+    resize = inputs.pixels.resize * size // inputs.pixels.size
+    return inputs._replace(pixels=dataclasses.replace(inputs.pixels, size=size, resize=resize))
 
 
 def _tensors(path: Path, text: bool = False) -> convert.Tensors:
@@ -139,15 +156,16 @@ def _halved(array: np.ndarray) -> np.ndarray:
 def _digest(path: Path, config: dict[str, Any]) -> str:
     """Identifies a model's settings and weights. It is remembered until the file is touched."""
     digest = hashlib.sha256(repr(sorted(config.items())).encode())
-    stamp, settled = files_key([str(path)])
+    stamp, settled = files_key([path])
     key = digest.digest() + stamp.encode()
-    with contextlib.closing(Cache("digests of models", "digests")) as cache:
-        if known := cache.get(key):
+    with Store("digests", "models") as store:
+        if known := store.get(key):
             return known.hex()
         with safetensors.safe_open(path, "np") as file:
             for name in sorted(file.keys()):
                 digest.update(file.get_tensor(name).tobytes())
-        cache.put([(key, digest.digest())] * settled)
+        if settled:
+            store.put({key: digest.digest()})
     return digest.hexdigest()
 
 
@@ -172,10 +190,9 @@ def _reading(model: str) -> Iterator[None]:
         ) from error
 
 
-def _checked_size(size: int, step: int, least: int = 1) -> int:
+def _check_size(size: int, step: int, least: int = 1) -> None:
     if size % step or not least <= size <= LARGEST_SIZE:
         raise UserError(
             f"This encoder cannot take images of {size} pixels. "
             f"Give a multiple of {step}, from {max(step, least)} up to {LARGEST_SIZE}."
         )
-    return size

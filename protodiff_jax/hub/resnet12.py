@@ -1,7 +1,6 @@
 """Trained ResNet-12s: the one that we ship, and the PyTorch checkpoints that researchers share."""
 
 import argparse
-import functools
 import hashlib
 import json
 import os
@@ -16,7 +15,7 @@ import safetensors.numpy
 from flax import traverse_util
 
 from protodiff_jax.data.augment import View
-from protodiff_jax.data.store import make_pixels
+from protodiff_jax.data.pixels import Pixels
 from protodiff_jax.encoders.convnets import ResNet12
 from protodiff_jax.errors import UserError
 from protodiff_jax.files import atomic_path, check_format
@@ -107,24 +106,26 @@ def embedder(model: str, size: int | None = None) -> Embedder:
     """The network as a frozen encoder."""
     trained = read(model, size)
     data = {key.removeprefix("data."): value for key, value in trained.settings.items()}
-    pixels = make_pixels(data["store_size"], data["channels"], data["invert"], data["resize"])
+    pixels = Pixels.stored(data["store_size"], data["channels"], data["invert"], data["resize"])
     view = View(data["image_size"], mean=tuple(data["mean"]), std=tuple(data["std"]))
     widths, flatten, relu = (data[f"encoder.{key}"] for key in ("widths", "flatten", "final_relu"))
-    features = sharding.on_workers(_features, ResNet12(tuple(widths), flatten, relu), view)
-    chunk = functools.partial(features, sharding.to_workers(trained.variables))
+    forward = sharding.on_workers(_features, ResNet12(tuple(widths), flatten, relu), view)
+    variables = sharding.to_workers(trained.variables)
 
     def encode(images: np.ndarray) -> np.ndarray:
         if images.ndim != 4:
             raise UserError(f"{model} takes images, and this data holds vectors.")
-        return sharding.map_rows(chunk, images, backend.images_at_once(), "Encoding")
+        return sharding.encode_rows(
+            forward, variables, images, backend.images_at_once(), alone=True
+        )
 
     name = Path(model).name + (f"@{size}" if size else "")
-    return Embedder(name, trained.digest, pixels.prepare, encode)
+    positions = (view.size // 2 ** len(widths)) ** 2 if flatten else 1
+    return Embedder(name, trained.digest, pixels.prepare, encode, width=widths[-1] * positions)
 
 
 def _features(network: ResNet12, view: View, variables: Any, images: jax.Array) -> Any:
-    with jax.default_matmul_precision("highest"):
-        return network.apply(variables, view.plain(images))
+    return network.apply(variables, view.plain(images))
 
 
 def _read_ours(path: Path) -> Trained:

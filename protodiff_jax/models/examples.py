@@ -23,9 +23,9 @@ class Pool:
     def first(self, per_class: int) -> "Pool":
         """Only each class's first so many examples."""
         rows = _first_rows(self.split, per_class)
-        return (
-            self if rows is None else Pool(first_examples(self.split, per_class), self.values[rows])
-        )
+        if rows is None:
+            return self
+        return Pool(first_examples(self.split, per_class), self.values[rows])
 
     def labelled(self, share: float) -> "Pool":
         """Only the examples whose labels an episode with this `labelled_share` may read."""
@@ -59,7 +59,7 @@ def _subset(split: Split, rows: np.ndarray, tag: str) -> Split:
         labels=split.labels[rows],
         paths=tuple(split.paths[row] for row in rows),
         fingerprint=f"{split.fingerprint}-{tag}",
-        read=read and (lambda row: read(int(rows[row]))),
+        read=None if read is None else lambda row: read(int(rows[row])),
         vectors=None if split.vectors is None else split.vectors[rows],
         digests=None if split.digests is None else split.digests[rows],
     )
@@ -83,16 +83,19 @@ def with_rotations(pool: Pool) -> Pool:
     return Pool(turned, np.concatenate([np.rot90(pool.values, turn, (1, 2)) for turn in range(4)]))
 
 
-def batch_encoder(encoder: Encoder, weights: Weights) -> Callable[[np.ndarray], np.ndarray]:
-    """From any number of stored examples to their features, in batches of one shape."""
-    size = backend.images_at_once()
-    needed = {"encoder": weights.get("params", {}).get("encoder", {})}
-    weights = sharding.to_workers({"params": needed, "statistics": weights.get("statistics", {})})
+def batch_encoder(
+    encoder: Encoder, weights: Weights, label: str = ""
+) -> Callable[[np.ndarray], np.ndarray]:
+    """From any number of stored examples to their features. A `label` shows the progress."""
+    if not encoder.learns:
+        return functools.partial(np.asarray, dtype=np.float32)
+    forward = sharding.on_workers(Encoder.encode, encoder)
+    needed = sharding.to_workers(encoder_weights(weights))
+    most = backend.images_at_once()
+    return lambda examples: sharding.encode_rows(forward, needed, examples, most, label)
 
-    def encode(examples: np.ndarray) -> np.ndarray:
-        if not needed["encoder"]:
-            return np.asarray(examples, np.float32)
-        chunk = functools.partial(sharding.on_workers(Encoder.encode, encoder), weights)
-        return sharding.map_rows(chunk, examples, size, "Encoding")
 
-    return encode
+def encoder_weights(weights: Weights) -> Weights:
+    """Those of a model's weights that its features depend on."""
+    params = {"encoder": weights.get("params", {}).get("encoder", {})}
+    return {"params": params, "statistics": weights.get("statistics", {})}

@@ -1,25 +1,20 @@
 """A split's examples and their features. Runs that share an encoder share those in the cache."""
 
-import contextlib
 import hashlib
 
 import jax
 import numpy as np
 
 from protodiff_jax import hub, plugins
-from protodiff_jax.cache import cache_entry
+from protodiff_jax.cache import Store
 from protodiff_jax.data.dataset import Split
 from protodiff_jax.data.store import load_pixels
 from protodiff_jax.errors import UserError
-from protodiff_jax.files import atomic_path
 from protodiff_jax.hub.features import embed_split
-from protodiff_jax.models.examples import Pool, batch_encoder
+from protodiff_jax.models.examples import Pool, batch_encoder, encoder_weights
 from protodiff_jax.models.model import Weights
-from protodiff_jax.models.plan import Plan
+from protodiff_jax.models.plan import Data, Plan
 from protodiff_jax.runtime import hosts
-
-# Part of every file's name. Raise it when the same weights would give other features.
-FORMAT = 2
 
 
 def load_examples(plan: Plan, split: Split) -> np.ndarray:
@@ -41,24 +36,30 @@ def load_examples(plan: Plan, split: Split) -> np.ndarray:
 
 def pool_features(plan: Plan, weights: Weights, pool: Pool) -> np.ndarray:
     """The features of a pool's examples, under a finished stage's weights."""
-    encode = batch_encoder(plan.encoder, weights)
+    encode = batch_encoder(plan.encoder, weights, "Encoding")
     if not plan.encoder.learns:
         return encode(pool.values)
     plugin = plugins.REGISTERED.get(plan.encoder_name)
-    source = pool.split.fingerprint, pool.values.shape, plan.data.pixels, plan.encoder
-    digest = hashlib.sha256(repr((source, plugin and plugin.digest)).encode())
-    for array in jax.tree.leaves(
-        (weights.get("params", {}).get("encoder"), weights.get("statistics"))
-    ):
+    code = plugin.digest if plugin else None
+    digest = hashlib.sha256(repr((plan.data.pixels, plan.encoder, code)).encode())
+    for array in jax.tree.leaves(encoder_weights(weights)):
         digest.update(np.asarray(array).tobytes())
-    path = cache_entry("frozen", f"v{FORMAT}-{digest.hexdigest()[:32]}.npy")
-    stored = None
-    with contextlib.suppress(OSError, ValueError, EOFError):  # Missing or damaged: made again.
-        stored = np.load(path)
-    # Hosts encode together, so if one lacks the file they all do.
-    if hosts.gather(np.array([stored is not None], np.int32)).all() and stored is not None:
-        return stored
-    features = encode(pool.values)
-    with atomic_path(path) as scratch:
-        np.save(scratch, features)
-    return features
+    key = f"{pool.split.fingerprint} {pool.values.shape}".encode()
+    with Store("features", digest.hexdigest()) as store:
+        stored = store.get(key)
+        # Hosts encode together, so if one lacks the features they all do.
+        all_have = hosts.gather(np.array([stored is not None], np.int32)).all()
+        if stored is None or not all_have:
+            stored = np.asarray(encode(pool.values), "<f4").tobytes()
+            store.put({key: stored})
+    return np.frombuffer(stored, "<f4").reshape(len(pool.values), -1)
+
+
+def describe_inputs(data: Data) -> str:
+    """How a workdir prepares images. Saved classifiers hold its digest, so the text is fixed."""
+    fields = f"size={data.store_size}, channels={data.channels}, invert={data.invert}"
+    if data.pixels.stretch:
+        fields += ", stretch=True"
+    if data.resize:
+        return f"(CroppedPixels({fields}, resize={data.resize}), {data.image_size})"
+    return f"(Pixels({fields}), {data.image_size})"

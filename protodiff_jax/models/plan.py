@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ml_collections import ConfigDict
 
 from protodiff_jax.configuration import Flat, as_config
-from protodiff_jax.data.store import Pixels, make_pixels
+from protodiff_jax.data.pixels import Pixels
 from protodiff_jax.episodes import EpisodeSpec
 from protodiff_jax.models.model import Encoder, Head, Model
 from protodiff_jax.models.optimization import Episodic, Pretraining
@@ -34,7 +34,7 @@ class Data:
     @property
     def pixels(self) -> Pixels:
         """How images are stored."""
-        return make_pixels(self.store_size, self.channels, self.invert, self.resize)
+        return Pixels.stored(self.store_size, self.channels, self.invert, self.resize)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from protodiff_jax.hub.embedder import Embedder
 from protodiff_jax.methods.base import Method
 from protodiff_jax.models.build import make_plan
 from protodiff_jax.models.examples import Pool, batch_encoder
-from protodiff_jax.models.features import load_examples, pool_features
+from protodiff_jax.models.features import describe_inputs, load_examples, pool_features
 from protodiff_jax.models.model import Weights
 from protodiff_jax.models.names import STAGE_ONE_ROWS
 from protodiff_jax.models.plan import Plan
@@ -159,7 +159,7 @@ def load_model(workdir: str | os.PathLike[str], overrides: Flat | None = None) -
     for name in plan.methods:
         methods[name] = plan.models[name].head.method(name, weights[name], baseline)
         baseline = plan.methods[0]
-    digest = hashlib.sha256(repr((plan.data.pixels, plan.data.image_size)).encode())
+    digest = hashlib.sha256(describe_inputs(plan.data).encode())
     for stage in plan.stages:
         digest.update(folder.weights_path(stage).read_bytes())
     return TrainedModel(plan, methods, [*methods][-1], digest.hexdigest()[:32], weights)

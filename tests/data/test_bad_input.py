@@ -186,8 +186,8 @@ def test_bad_features(arrays, cause, tmp_path):
 
 
 def test_a_missing_library_names_the_extra(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "h5py", None)
-    with pytest.raises(UserError, match=r"h5py.*protodiff-jax\[data\]"):
+    monkeypatch.setitem(sys.modules, "anndata", None)
+    with pytest.raises(UserError, match=r"anndata.*protodiff-jax\[data\]"):
         open_dataset(put(tmp_path / "cells.h5ad", "x"))
 
 

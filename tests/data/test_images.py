@@ -6,12 +6,13 @@ import struct
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image
 
 from protodiff_jax.data.folders import list_classes, list_images
 from protodiff_jax.data.images import read_image
-from protodiff_jax.data.store import Pixels
+from protodiff_jax.data.pixels import Pixels
 from protodiff_jax.errors import UserError
 from tests.layout_files import HTML, LFS, encode, put
 
@@ -20,6 +21,9 @@ BLOCKS = np.array(
 )
 COLOUR = BLOCKS.repeat(16, 0).repeat(16, 1).astype(np.uint8)
 GREY = COLOUR[..., 0]
+
+
+pillow_heif.register_heif_opener()  # To write such files.
 
 
 def decoded(content):
@@ -131,7 +135,10 @@ def test_links_are_followed_but_loops_are_not(tmp_path):
 def test_prepare_crops_the_centre_and_antialiases():
     wide = np.zeros((4, 12, 3), np.uint8)
     wide[:, 4:8] = 200
-    assert Pixels(4, 1, invert=True).prepare(Image.fromarray(wide)).tolist() == [[[55]] * 4] * 4
+    assert (
+        Pixels(4, channels=1, invert=True).prepare(Image.fromarray(wide)).tolist()
+        == [[[55]] * 4] * 4
+    )
     stripes = Image.fromarray(np.tile(np.array([0, 255], np.uint8), (60, 30))).convert("RGB")
     assert np.abs(Pixels(7).prepare(stripes) - 127.5).max() < 8
     assert Pixels(5).prepare(Image.new("RGB", (1, 3000))).shape == (5, 5, 3)

@@ -1,4 +1,4 @@
-"""`.h5ad` files in each generation of AnnData's format, and the preparation of raw counts."""
+"""`.h5ad` files in AnnData's oldest format and today's, and the preparation of raw counts."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ from protodiff_jax.data import open_dataset
 from protodiff_jax.data.expression import prepare_counts
 from protodiff_jax.errors import UserError
 
+anndata = pytest.importorskip("anndata")
 h5py = pytest.importorskip("h5py")
 
 CELLS = [
@@ -23,31 +24,23 @@ VALUES = np.arange(3.0 * len(CELLS)).reshape(-1, 3)
 
 def write_h5ad(path, generation, values=VALUES):
     keys = "tissue", "cell_ontology_class_reannotated"
-    columns = zip(keys, np.array(CELLS, "S").T, strict=True)
-    coded = {key: np.unique(column, return_inverse=True) for key, column in columns}
+    if generation != "0.6":
+        matrix = {"csr": sparse.csr_matrix, "csc": sparse.csc_matrix, "dense": np.array}[generation]
+        columns = dict(zip(keys, np.array(CELLS).T, strict=True))
+        anndata.AnnData(matrix(values), columns).write_h5ad(path)
+        return path
     with h5py.File(path, "w") as file:
-        if generation == "0.6":
-            file["obs"] = np.rec.fromarrays([codes for _, codes in coded.values()], names=keys)
-        for key, (names, codes) in coded.items():
-            if generation == "0.6":
-                file[f"uns/{key}_categories"] = names
-            elif generation == "0.7":
-                file[f"obs/{key}"], file[f"obs/__categories/{key}"] = codes, names
-            else:
-                file[f"obs/{key}/codes"], file[f"obs/{key}/categories"] = codes, names
-        if generation == "0.6":
-            file["X"] = values
-        else:
-            matrix = (sparse.csc_array if generation == "0.7" else sparse.csr_array)(values)
-            for key in ("data", "indices", "indptr"):
-                file[f"X/{key}"] = getattr(matrix, key)
-            file["X"].attrs.update(
-                {"encoding-type": f"{matrix.format}_matrix", "shape": values.shape}
-            )
+        columns = [np.arange(len(CELLS)).astype("S")]
+        for key, column in zip(keys, np.array(CELLS, "S").T, strict=True):
+            file[f"uns/{key}_categories"], codes = np.unique(column, return_inverse=True)
+            columns.append(codes)
+        file["obs"] = np.rec.fromarrays(columns, names=("index", *keys))
+        file["var"] = np.rec.fromarrays([np.arange(values.shape[1]).astype("S")], names="index")
+        file["X"] = values
     return path
 
 
-@pytest.mark.parametrize("generation", ["0.6", "0.7", "0.8"])
+@pytest.mark.parametrize("generation", ["0.6", "csr", "csc", "dense"])
 def test_tabula_muris_is_split_by_tissue(generation, tmp_path):
     write_h5ad(tmp_path / "tabula-muris-comet.h5ad", generation)
     splits = open_dataset(tmp_path).splits
@@ -60,7 +53,7 @@ def test_tabula_muris_is_split_by_tissue(generation, tmp_path):
 
 
 def test_indices_past_the_matrix_are_refused(tmp_path):
-    path = write_h5ad(tmp_path / "cells.h5ad", "0.8")
+    path = write_h5ad(tmp_path / "cells.h5ad", "csr")
     with h5py.File(path, "r+") as file:
         file["X/indices"][0] = 10**8
     with pytest.raises(UserError, match="cells.h5ad is cut off or damaged"):
@@ -86,6 +79,6 @@ def test_raw_counts_keep_good_cells_and_standardise_variable_genes():
 
 
 def test_a_whole_genome_file_is_prepared(tmp_path):
-    splits = open_dataset(write_h5ad(tmp_path / "raw.h5ad", "0.8", raw_counts(10_001))).splits
+    splits = open_dataset(write_h5ad(tmp_path / "raw.h5ad", "csr", raw_counts(10_001))).splits
     assert splits["train"].classes == ("B cell (train)",)  # The empty cell left 19 hepatocytes.
     assert splits["train"].vectors.shape[1] < 5000

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from protodiff_jax.data import examples, open_dataset
+from protodiff_jax import cache
+from protodiff_jax.data import open_dataset
 from protodiff_jax.errors import UserError
 from tests.layout_files import encode, pixels_of, put
 
@@ -22,7 +23,7 @@ IMAGES = np.random.default_rng(1).integers(0, 256, (200, 8, 8, 3), np.uint8)
 @pytest.fixture
 def data(tmp_path, monkeypatch):
     monkeypatch.setenv("PROTODIFF_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(examples, "_SETTLED_SECONDS", -1)
+    monkeypatch.setattr(cache, "_SETTLED_SECONDS", -1)
     for row, image in enumerate(IMAGES):
         put(tmp_path / f"data/{row // 100}/{row:03}.bmp", encode(image, "BMP"))
     return tmp_path / "data"

@@ -2,6 +2,7 @@ import uuid
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from protodiff_jax import UserError
 from protodiff_jax.cache import cache_dir
@@ -52,11 +53,11 @@ def test_only_new_content_is_encoded(embedder, encoded, files, monkeypatch):
     assert len(encoded) == 5
 
 
-def test_a_second_run_decodes_nothing_and_layouts_share(embedder, encoded, files, monkeypatch):
+def test_files_and_splits_share_and_are_decoded_once(embedder, encoded, files, monkeypatch):
     split = open_dataset(str(files[0].parents[1])).splits["test"]
     first = features.embed_split(embedder, split)
     np.testing.assert_array_equal(features.embed_files(embedder, files), first)
-    monkeypatch.delattr(features._Store, "add_pixels")
+    monkeypatch.delattr(Image, "open")
     np.testing.assert_array_equal(features.embed_split(embedder, split), first)
     np.testing.assert_array_equal(features.embed_files(embedder, files), first)
     assert len(encoded) == 4
@@ -65,7 +66,7 @@ def test_a_second_run_decodes_nothing_and_layouts_share(embedder, encoded, files
 def test_joined_encoders_share_their_parts_stored_features(embedder, encoded, files):
     corner = Embedder("corner", uuid.uuid4().hex, np.asarray, lambda pixels: pixels[:, 0, 0, :2])
     alone = features.embed_files(embedder, files)
-    joined = join([embedder, corner], [3, 2])
+    joined = join([embedder, corner])
     both = features.embed_files(joined, files)
     assert len(encoded) == 4
     lengths = np.linalg.norm(alone, axis=1, keepdims=True)
@@ -76,7 +77,7 @@ def test_joined_encoders_share_their_parts_stored_features(embedder, encoded, fi
 
 def test_a_damaged_cache_is_rebuilt(embedder, encoded, files):
     features.embed_files(embedder, files)
-    (stored,) = cache_dir("features").iterdir()
+    (stored,) = cache_dir("features").glob("*/cache.db")
     stored.write_bytes(b"not a database" * 100)
     for _ in range(3):
         np.testing.assert_allclose(features.embed_files(embedder, files), colours(4), rtol=1e-5)

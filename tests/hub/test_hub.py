@@ -15,8 +15,9 @@ import safetensors.numpy
 from PIL import Image
 
 from protodiff_jax import UserError, hub
+from protodiff_jax.data.pixels import Pixels
 from protodiff_jax.encoders.resnet import ResNet
-from protodiff_jax.hub import convert, names, preprocessing
+from protodiff_jax.hub import convert, names
 from tests.layout_files import HTML, LFS
 from tests.tiny_models import noise, picture, write_model
 
@@ -158,7 +159,7 @@ def test_any_shape_gives_its_middle(size):
     image = Image.new("RGB", size, "red")
     middle = (size[0] // 2, size[1] // 2)
     image.paste("blue", (middle[0] - 9, middle[1] - 9, middle[0] + 9, middle[1] + 9))
-    pixels = preprocessing.Preprocessing(224, 256, 3, (), ()).prepare(image)
+    pixels = Pixels(224, 256).prepare(image)
     assert pixels.shape == (224, 224, 3)
     assert (pixels == (0, 0, 255)).all()
 

@@ -5,7 +5,6 @@ of format 2, each with that release's code.
 """
 
 import pickle
-import shutil
 import tarfile
 from pathlib import Path
 
@@ -14,7 +13,6 @@ import pytest
 
 from protodiff_jax import FewShotClassifier, hub
 from protodiff_jax.data import open_dataset
-from protodiff_jax.hub import running
 from protodiff_jax.hub.features import embed_files
 from tests.tiny_models import picture
 
@@ -91,12 +89,9 @@ def test_a_classifier_of_images_opens_and_grows():
     assert model.predict([picture("#3d3", 1)]).tolist() == ["new"]
 
 
-def test_a_feature_cache_and_an_embed_file(tmp_path, monkeypatch):
+def test_an_embed_file():
     stored = open_dataset(RELEASED / "embedded.npz").splits["test"]
     assert (stored.classes, stored.labels.tolist()) == (("blue", "red"), [0, 0, 1, 1])
     name = f"{RELEASED / 'encoder'}:layers"
     fresh = embed_files(hub.load_pretrained(name), IMAGES)
     np.testing.assert_allclose(fresh, stored.vectors, atol=1e-5)
-    monkeypatch.setenv("PROTODIFF_CACHE", str(shutil.copytree(RELEASED / "cache", tmp_path / "c")))
-    monkeypatch.setattr(running, "in_batches", lambda *_: None)  # So nothing can be encoded.
-    np.testing.assert_array_equal(embed_files(hub.load_pretrained(name), IMAGES), stored.vectors)

@@ -48,10 +48,10 @@ def _watch(folder, index):
 
         return watched
 
-    def map_rows(function, rows, size, label, original=sharding.map_rows):
+    def map_rows(function, rows, size, label, *rest, original=sharding.map_rows):
         if label == "Scoring":
             function = noting(function, lambda chunk: f"scored from {chunk[0][0]}")
-        return original(function, rows, size, label)
+        return original(function, rows, size, label, *rest)
 
     sharding.map_rows = map_rows
     files.write_text = noting(files.write_text, lambda path, _: f"wrote {path.name}")
@@ -191,7 +191,7 @@ def test_the_allocator_is_tuned_only_for_a_cpu(
     monkeypatch.setattr(process, "find_spec", lambda name: name == installed)
     monkeypatch.setattr(process, "_GPU_FILES", [tmp_path] * has_gpu)
     with mock.patch.dict(os.environ, JAX_PLATFORMS=platforms):
-        process.prepare(on_pod=True)
+        process.prepare(on_pod=True, trains=True)
     assert process.heap.keep_freed_memory.called == tuned
 
 

@@ -1,13 +1,15 @@
 """AnnData's `.h5ad`: cells as vectors of gene expression, as in `tabula-muris-comet.h5ad`."""
 
+import contextlib
 import logging
+import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from protodiff_jax.data.arrays import as_text, stored_examples, vector_array
+from protodiff_jax.data.arrays import stored_examples, vector_array
 from protodiff_jax.data.downloads import reading
 from protodiff_jax.data.examples import UNSPLIT, Example, Parts
 from protodiff_jax.data.extras import import_extra
@@ -44,20 +46,20 @@ def read(path: Path) -> Parts | None:
 
 
 def _load(path: Path) -> tuple[list[str], list[str] | None, np.ndarray]:
-    h5py = import_extra("h5py", f"Reading {path}")
-    with reading(path, "an .h5ad file"), h5py.File(path) as file:
-        columns = (file["obs"].dtype.names or ()) if hasattr(file["obs"], "dtype") else file["obs"]
-        key = next((key for key in _LABELS if key in columns), None)
+    anndata = import_extra("anndata", f"Reading {path}")
+    with reading(path, "an .h5ad file"):
+        with warnings.catch_warnings(action="ignore"):  # It warns of every older format.
+            cells = anndata.read_h5ad(path, backed="r")
+        with contextlib.closing(cells.file):
+            matrix = _matrix(cells.X, path)
+        key = next((key for key in _LABELS if key in cells.obs), None)
         if key is None:
             raise UserError(f"{path} needs one of these columns in obs: {', '.join(_LABELS)}.")
-        labels = _column(file, key)
-        tissues = _column(file, "tissue") if key == _TABULA_MURIS else None
-        matrix = _matrix(file["X"], path)
-        if {len(labels), len(tissues or labels)} != {matrix.shape[0]}:
-            raise UserError(f"X and obs in {path} have different numbers of cells.")
-        rows = np.flatnonzero([label not in ("", "nan", "NA") for label in labels])
+        labels = cells.obs[key].to_numpy(str)
+        rows = np.flatnonzero(~np.isin(labels, ("", "nan", "NA", "<NA>")))
         matrix = matrix[rows]
-        if tissues and matrix.shape[1] > _WHOLE_GENOME and matrix.min() >= 0:
+        is_tabula_muris = key == _TABULA_MURIS
+        if is_tabula_muris and matrix.shape[1] > _WHOLE_GENOME and matrix.min() >= 0:
             from protodiff_jax.data.expression import prepare_counts
 
             kept, matrix = prepare_counts(matrix)
@@ -65,41 +67,17 @@ def _load(path: Path) -> tuple[list[str], list[str] | None, np.ndarray]:
             logger.info("Kept %d cells and %d variable genes of %s.", *matrix.shape, path)
         _check_size(matrix.shape, path)
         vectors = vector_array(matrix.toarray() if hasattr(matrix, "nnz") else matrix, path, "X")
-    return [labels[row] for row in rows], tissues and [tissues[row] for row in rows], vectors
-
-
-def _column(file: Any, key: str) -> list[str]:
-    """A column of `obs`. Each generation of AnnData keeps a categorical's names elsewhere."""
-    column = file["obs"][key]
-    if hasattr(column, "keys"):
-        values, names = (
-            (column["codes"], column["categories"]) if "codes" in column else (column, None)
-        )
-    else:
-        values = column
-        names = file.get(f"obs/__categories/{key}") or file.get(f"uns/{key}_categories")
-    if names is None:
-        return _strings(values)
-    known = _strings(names)
-    return [known[code] if code >= 0 else "" for code in values[...].tolist()]
-
-
-def _strings(stored: Any) -> list[str]:
-    values = stored["values"] if hasattr(stored, "keys") else stored  # A nullable array.
-    return [as_text(value) for value in values[...].tolist()]
+        tissues = cells.obs["tissue"].iloc[rows].tolist() if is_tabula_muris else None
+    return labels[rows].tolist(), tissues, vectors
 
 
 def _matrix(stored: Any, path: Path) -> Any:
-    from scipy import sparse
-
-    if hasattr(stored, "shape"):
+    """Reads X, dense or sparse, once its size is known to be within the limit."""
+    if not hasattr(stored, "to_memory"):
         _check_size(stored.shape, path)
         return stored[...]
-    _check_size(stored["data"].shape, path)
-    form = as_text(stored.attrs.get("encoding-type") or stored.attrs["h5sparse_format"])
-    shape = stored.attrs["shape" if "shape" in stored.attrs else "h5sparse_shape"]
-    arrays = tuple(stored[key][...] for key in ("data", "indices", "indptr"))
-    matrix = (sparse.csc_array if "csc" in form else sparse.csr_array)(arrays, tuple(shape))
+    _check_size(stored.group["data"].shape, path)
+    matrix = stored.to_memory()
     matrix.check_format()  # SciPy trusts indices, and crashes on bad ones.
     return matrix.tocsr()
 
