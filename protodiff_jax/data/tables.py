@@ -112,15 +112,15 @@ def read_table(path: Path, *columns: Collection[str]) -> Table | None:
         for delimiter in DELIMITERS:
             lines = io.StringIO(text + _BLANK_LINES, newline="")
             reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-            filled = (cells for cells in reader if any(cells))
-            for headers in map(_stripped, itertools.islice(filled, _TITLE_LINES)):
+            filled = filter(any, (_stripped(cells, path, reader.line_num) for cells in reader))
+            for headers in itertools.islice(filled, _TITLE_LINES):
                 names = [plain(header) for header in headers]
                 keys = [next((key for key in column if key in names), "") for column in columns]
                 if all(keys):
                     rows = [
                         Row(reader.line_num, _cells(names, cells, path, reader.line_num))
                         for cells in filled
-                        if any(_stripped(cells)) and _stripped(cells) != headers
+                        if cells != headers
                     ]
                     if not rows:
                         raise UserError(f"{path} has a header and no rows.")
@@ -130,15 +130,14 @@ def read_table(path: Path, *columns: Collection[str]) -> Table | None:
     return None
 
 
-def _stripped(cells: list[str]) -> list[str]:
+def _stripped(cells: list[str], path: Path, line: int) -> list[str]:
+    if cells and cells[-1].endswith(_BLANK_LINES):
+        start = line + 1 - len(cells[-1].splitlines())
+        raise UserError(f"Line {start} of {path} opens a quote that is never closed. Close it.")
     return [cell.strip() for cell in cells]
 
 
 def _cells(names: list[str], cells: list[str], path: Path, line: int) -> dict[str, str]:
-    if cells[-1].endswith(_BLANK_LINES):
-        start = line + 1 - len(cells[-1].splitlines())
-        raise UserError(f"Line {start} of {path} opens a quote that is never closed. Close it.")
-    cells = _stripped(cells)
     if any(cells[len(names) :]):
         raise UserError(
             f"Line {line} of {path} has more cells than the header. "

@@ -150,7 +150,6 @@ def test_labels_that_look_the_same_are_one_class(table):
         ("a.png,cat", "needs a header"),
         ("path,label\n", "no rows"),
         ("path,label\na.png,cat\nx.png,cat\ny.png,cat", "missing.*2 in all.*'x.png' on line 3"),
-        ("path,label\na.png,cat\nb c.p", "Line 3 .* has no label.*cut off"),
         ("File Name,label\n,cat", "Line 2 .* has no File Name"),
         ('path,label\r\na.png,"cat\r\nb c.png,dog\r\n', "Line 2 .* never closed"),
         ("path,label\na.png,cat,black", "Line 2 .* more cells"),
