@@ -3,9 +3,12 @@
 import json
 
 import numpy as np
+import pillow_heif
 import safetensors.numpy
 import tokenizers
 from PIL import Image, ImageColor
+
+pillow_heif.register_heif_opener()  # So that tests can save a picture as HEIC.
 
 WORDS = ["<unk>", "</s>", "a", "photo", "of", "red", "green", "blue"]
 

@@ -57,7 +57,9 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.support:
         data = user_path(arguments.data)
         near, names = (data, data.parent), set(paths)
-        support = read_labelled(arguments.support, arguments.nested, near=near, present=names)
+        support = read_labelled(
+            arguments.support, arguments.nested, near=near, present=names
+        ).labels
     if support and has_images:
         images = [file if file.is_file() else read(str(file)) for file in support]
         known = see(load_embedder(arguments), images)

@@ -163,7 +163,7 @@ def _read_inputs(arguments: argparse.Namespace, known: list[str]) -> _Inputs:
     classes = read_class_names(arguments.classes, known) if arguments.classes else []
     support = {}
     if arguments.support:
-        support = read_labelled(arguments.support, nested, [*known, *classes], near)
+        support = read_labelled(arguments.support, nested, [*known, *classes], near).labels
         if not support:
             raise UserError(f"No row of {arguments.support} has a label. Fill some in.")
     names = {*known, *classes, *support.values()}
@@ -176,7 +176,7 @@ def _read_inputs(arguments: argparse.Namespace, known: list[str]) -> _Inputs:
         raise UserError("A class is named 'unknown'. Rename it, or leave out --unknown.")
     truth = {}
     if arguments.truth:
-        truth = match_truth(queries, read_labelled(arguments.truth, nested, names, near))
+        truth = match_truth(queries, read_labelled(arguments.truth, nested, names, near).labels)
         if not truth:
             raise UserError(f"{arguments.truth} labels no image of {query}. Give their own labels.")
     unlabelled = read_images(arguments.unlabelled) if arguments.unlabelled else []

@@ -45,7 +45,10 @@ def saved(page):
     with page.expect_download() as download:
         page.click("#save")
     download.value.save_as("downloads/labels.csv")
-    return {str(file): label for file, label in read_labelled(Path("downloads/labels.csv")).items()}
+    return {
+        str(file): label
+        for file, label in read_labelled(Path("downloads/labels.csv")).labels.items()
+    }
 
 
 def titles(page):
