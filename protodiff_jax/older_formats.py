@@ -54,7 +54,7 @@ def classifier(
     """
     if settings["format"] > 2:
         return settings, arrays
-    no_fit = {"temperature": 1.0, "review": None, "notices": []}
+    no_fit: dict[str, Any] = {"temperature": 1.0, "review": None, "notices": []}
     settings = {"names": True, "prompt": None, "naming": None} | no_fit | settings
     settings |= settings.get("labeller", {})
     if settings["fitted_method"].startswith("mixing_v1"):

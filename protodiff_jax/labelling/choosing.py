@@ -89,7 +89,9 @@ def pick(
     rows: list[int] = []
     fresh = np.zeros(0, int)
     while len(fresh) < count:
-        if not (more := [*itertools.islice(order, max(count - len(fresh), len(rows) // 2, 8))]):
+        wanted = max(count - len(fresh), len(rows) // 2, 8)
+        more = list(itertools.islice(order, wanted))
+        if not more:
             break
         rows += more
         seen = seen.then(Seen.of(features[more], thumbnails(more) if thumbnails else None))
@@ -134,7 +136,8 @@ def _best_set(distances: np.ndarray, nearest: np.ndarray, count: int) -> list[in
     for _, place in itertools.product(range(_REVISIONS), range(len(chosen))):
         others = distances[chosen[:place] + chosen[place + 1 :]].min(0, initial=np.inf)
         without = np.minimum(nearest, others)
-        if len(own := np.flatnonzero(distances[chosen[place]] < without)):
+        own = np.flatnonzero(distances[chosen[place]] < without)
+        if len(own):
             chosen[place] = int(own[np.minimum(distances[own], without).sum(1).argmin()])
     return chosen
 

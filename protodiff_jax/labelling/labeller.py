@@ -214,7 +214,8 @@ class Labeller:
             "needs names that are text, and an encoder that reads them. "
             "Give the encoder `best`, and leave names on."
         )
-        if len(bare := np.delete(self.classes, self.shown)):
+        bare = np.delete(self.classes, self.shown)
+        if len(bare):
             raise UserError(f"The class {str(bare[0])!r} has no example, so it {needs}")
         if self.names and self.prompt is not None:
             raise UserError(f"A prompt {needs}")
@@ -246,8 +247,8 @@ class Labeller:
         return task._replace(support_mask=self._counted)
 
     def _past_limits(self, task: Task, review: calibration.Review | None) -> list[str]:
-        notices = []
-        if (used := len(task.unlabelled)) < len(self.unlabelled):
+        notices, used = [], len(task.unlabelled)
+        if used < len(self.unlabelled):
             outcome = "that many were taken at even steps" if used else "lda ran instead"
             notices.append(
                 f"With {task.way:,} classes there is room for {used:,} of the "

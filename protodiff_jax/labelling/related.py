@@ -91,7 +91,8 @@ def describe_copies(copies: np.ndarray, labels: np.ndarray, names: Sequence[obje
     called = [*(f"example {row}" for row in range(len(labels) - len(names))), *names]
     counting = originals(np.unique(labels, return_inverse=True)[1], copies)
     found = []
-    if len(repeats := np.flatnonzero(~counting)):
+    repeats = np.flatnonzero(~counting)
+    if len(repeats):
         found.append(
             f"The support has {counted(len(repeats), 'duplicate', ',')}: {called[repeats[0]]} is a "
             f"copy of {called[copies[repeats[0]]]}. Copies count once, and are held out together."

@@ -1,7 +1,6 @@
 """Labels beside the true ones: accuracy, the worst classes and the confusions."""
 
 import hashlib
-import math
 import os
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -22,7 +21,8 @@ def match_truth(queries: Sequence[Path], truth: Mapping[Path, str]) -> dict[Path
     labels = {os.path.realpath(file): label for file, label in truth.items()}
     real = {query: os.path.realpath(query) for query in queries}
     found = {query: labels[file] for query, file in real.items() if file in labels}
-    if len(found) < len(queries) and (others := labels.keys() - real.values()):
+    others = labels.keys() - real.values()
+    if others and len(found) < len(queries):
         by_content = {_digest(file): labels[file] for file in sorted(others)}
         rest = {query: _digest(real[query]) for query in queries if query not in found}
         found |= {query: by_content[key] for query, key in rest.items() if key in by_content}
@@ -35,10 +35,10 @@ def interval(right: int, count: int) -> tuple[float, float]:
     >>> [round(end, 1) for end in interval(8, 10)]
     [49.0, 94.3]
     """
-    z = 1.96
-    half = z * math.sqrt(right * (count - right) / count + z**2 / 4)
-    low, high = (100 * (right + z**2 / 2 + way * half) / (count + z**2) for way in (-1, 1))
-    return max(low, 0), min(high, 100)
+    from scipy.stats import binomtest  # It is slow to import, and only --truth needs it.
+
+    low, high = binomtest(right, count).proportion_ci(method="wilson")
+    return float(100 * low), float(100 * high)
 
 
 def describe(tally: Tally, classes: Collection[str]) -> list[str]:

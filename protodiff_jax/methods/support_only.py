@@ -101,9 +101,8 @@ def _fit_logistic(key: PRNGKeyArray, task: Task) -> Fitted:
         return (optax.apply_updates(line, update), state, best, lowest), None
 
     start = (jnp.zeros((basis.shape[1], task.way)), jnp.zeros(task.way))
-    weights, biases = jax.lax.scan(step, (start, solver.init(start), start, jnp.inf), length=31)[0][
-        2
-    ]
+    carry = start, solver.init(start), start, jnp.inf
+    (_, _, (weights, biases), _), _ = jax.lax.scan(step, carry, length=31)
     return fitted | {"weights": basis @ weights, "biases": biases, "counts": counts}
 
 

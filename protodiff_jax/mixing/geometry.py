@@ -3,6 +3,7 @@
 The network reads nothing else of the features, so one set of weights serves any encoder.
 """
 
+import math
 from typing import NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int
@@ -129,12 +130,13 @@ def _nearest(stored: Array, mask: Array, rows: Array) -> tuple[Array, Array]:
 
     def search(block: Array) -> tuple[Array, Array]:
         cosines = xp.where(mask, block @ stored.T, _NO_LINK)
-        if (spare := NEIGHBOURS + 1 - len(stored)) > 0:
+        spare = NEIGHBOURS + 1 - len(stored)
+        if spare > 0:
             cosines = xp.pad(cosines, ((0, 0), (0, spare)), constant_values=_NO_LINK)
         return arrays.top_k(cosines, NEIGHBOURS + 1)
 
-    blocks = -(-len(rows) // _ROWS_AT_ONCE)
-    size = -(-len(rows) // blocks)
+    blocks = math.ceil(len(rows) / _ROWS_AT_ONCE)
+    size = math.ceil(len(rows) / blocks)
     padded = xp.pad(rows, ((0, blocks * size - len(rows)), (0, 0))).reshape(blocks, size, -1)
     found = arrays.in_turn(search, padded)
     cosines, numbers = (part.reshape(blocks * size, -1)[: len(rows)].T for part in found)

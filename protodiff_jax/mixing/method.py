@@ -37,7 +37,8 @@ def pose(
     fitted = discriminant.fit(key, task._replace(support=features[: len(task.support)]))
     space, links = geometry.survey(features, support | pool, task.way)
     start, labels = _start(fitted, features), labels.astype(features.dtype)
-    problem = Problem(space, links, labels, present, pool, start, 0 * start, shift.any())
+    no_prior = xp.zeros_like(start)
+    problem = Problem(space, links, labels, present, pool, start, no_prior, shift.any())
     return fitted | {"shift": shift}, problem
 
 
@@ -75,7 +76,8 @@ def score(fitted: Fitted, queries: Float[Array, "query dim"]) -> Array:
 
 def weights_of(fitted: Fitted) -> Parameters:
     """The network that a fit holds."""
-    return {name[8:]: array for name, array in fitted.items() if name.startswith("weights.")}
+    keys = [key for key in fitted if key.startswith("weights.")]
+    return {key.removeprefix("weights."): fitted[key] for key in keys}
 
 
 def _flatten(name: str, part: Any) -> Fitted:

@@ -142,7 +142,8 @@ def _real(
         examples = bank.features[members].reshape(merged * size, -1)
         drawn = random.permutation(len(examples))[: (labels == label).sum()]
         features[labels == label] = examples[drawn] - shrink * examples.mean(0)
-        if len(rows := np.flatnonzero(elsewhere & (labels == label))):
+        rows = np.flatnonzero(elsewhere & (labels == label))
+        if len(rows):
             others = random.permutation(np.concatenate(bank.elsewhere[members]))
             features[rows] = others[: len(rows)] - shrink * examples.mean(0)
     if clutter := _sometimes(random, 0.25, 0.7):  # Backgrounds, which all classes share.
@@ -164,7 +165,8 @@ def _invented(random: Random, labels: np.ndarray) -> np.ndarray:
         return _energy(_normal(random, *shape, dim) * between.astype(np.float32))
 
     within = _energy(_normal(random, count, dim) * spectrum)
-    hidden = _normal(random, count, rank := int(random.integers(1, 6)))
+    rank = int(random.integers(1, 6))
+    hidden = _normal(random, count, rank)
     factors = np.sin(hidden @ _normal(random, rank, 6) / 2 + random.uniform(0, 6.3, 6))
     curved = np.einsum("ef,efd->ed", factors, directions(classes, 6)[labels])
     within += _sometimes(random, 0.7, 1.2) * _energy(curved)

@@ -97,10 +97,10 @@ def examples(
         for _ in range(1 if len(stock) >= _KEPT // 4 else USES):
             shape = [*shapes][random.choice(len(shapes), p=[*shapes.values()])]
             able = [bank for bank in banks if len(bank.features) > shape.fewest]
-            real = able and random.random() > INVENTED_SHARE
-            drawn = tasks.draw_task(
-                random, shape, able[random.integers(len(able))] if real else None
-            )
+            bank = None
+            if able and random.random() > INVENTED_SHARE:
+                bank = able[random.integers(len(able))]
+            drawn = tasks.draw_task(random, shape, bank)
             stock = [*stock[1 - _KEPT :], jax.device_put(pose(drawn, shape.way))]
         yield from (stock[index] for index in random.integers(len(stock), size=USES))
 
