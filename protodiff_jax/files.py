@@ -1,11 +1,19 @@
-"""The one writer of files, and the versions of their formats."""
+"""The one writer of files, and the versions of their formats.
+
+Every file appears whole or not at all. An *output* is a file that the user names, and a command
+`claim`s it before the work. It then replaces only our own earlier output, unchanged since. A table
+has no room for a mark of its maker, so we keep a receipt, named by its digest, for each output.
+"""
 
 import contextlib
 import csv
 import errno
+import hashlib
+import io
 import itertools
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -14,60 +22,102 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from protodiff_jax.buckets import as_path, is_remote
+import platformdirs
+
+from protodiff_jax.buckets import as_path, is_remote, local_copy
 from protodiff_jax.errors import UserError
 
 _SCRATCH = f".{'[0-9a-f]' * 32}.tmp*"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# Unless they are in quotes, readers take such cells for missing values.
+_LIKE_MISSING = re.compile(r"[#<]?(n/?a|nan|null|none)>?", re.IGNORECASE)
+# The outputs that are claimed and not yet written, and whether each may replace anything.
+_claimed: dict[str, bool] = {}
+
+
+def claim(path: str | os.PathLike[str], overwrite: bool = False) -> None:
+    """Refuses an output that cannot be written, or that would replace the user's own work."""
+    check_writable(path)
+    target = as_path(path)
+    if not overwrite:
+        _check_ours(target)
+    _claimed[os.path.realpath(target)] = overwrite
+
+
+def holds_something(path: Path) -> bool:
+    """Whether writing a file there would destroy anything."""
+    if is_remote(path):
+        return path.exists()
+    return path.is_file() and not _is_stream(path) and path.stat().st_size > 0
+
+
+def state_path(kind: str, name: str) -> Path:
+    """A small file that must outlast the cache, in the system's place for such."""
+    return platformdirs.user_state_path("protodiff") / kind / name
+
+
+def _check_ours(target: Path) -> None:
+    if holds_something(target) and not _receipt(target).exists():
+        raise UserError(
+            f"{target} is not an earlier output of protodiff, or it has changed since. Give "
+            "another name, or add --overwrite to replace it."
+        )
+
+
+def _receipt(file: Path) -> Path:
+    with local_copy(file) as local, local.open("rb") as opened:
+        return state_path("outputs", hashlib.file_digest(opened, "sha256").hexdigest())
+
+
+def _keep_receipt(file: Path) -> None:
+    with contextlib.suppress(OSError):  # Without one, the next run asks for --overwrite.
+        receipt = _receipt(file)
+        receipt.parent.mkdir(parents=True, exist_ok=True)
+        receipt.touch()
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
-    """Refuses an output that `atomic_path` could not write. Call it before the work."""
+    """Refuses a file that `atomic_path` could not write. Call it before the work."""
     target = as_path(path)
     if target.is_dir():
         raise UserError(f"{target} is a folder. Give the name of a file to write.")
-    if is_remote(target):
+    if is_remote(target) or _is_stream(target):
         return
-    place = Path(os.path.realpath(target))
-    if not (_is_special(target) and target.exists()):
-        place = next(folder for folder in place.parents if os.path.lexists(folder))
-        if not place.is_dir():
-            raise UserError(f"Cannot write {target}: {place} is not a folder. Give another path.")
-    elif not place.exists():  # The system's link to a pipe.
-        return
-    if not os.access(place, os.W_OK):
-        raise UserError(f"Cannot write {target}: {place} is read-only. Give another path.")
+    real = Path(os.path.realpath(target))
+    folder = next(folder for folder in real.parents if os.path.lexists(folder))
+    if not folder.is_dir():
+        raise UserError(f"Cannot write {target}: {folder} is not a folder. Give another path.")
+    if not os.access(folder, os.W_OK):
+        raise UserError(f"Cannot write {target}: {folder} is read-only. Give another path.")
 
 
-def _is_special(path: Path) -> bool:
-    return path.is_symlink() or (path.exists() and not path.is_file())
+def _is_stream(path: Path) -> bool:
+    """A pipe, a device, or a name for a file that the shell has opened."""
+    if os.path.abspath(path).startswith(("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")):
+        return True
+    return path.exists() and not path.is_file()
 
 
 @contextlib.contextmanager
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yields a local scratch path, and moves it to `path` if the block succeeds.
 
-    A link, a pipe or anything else that is not a plain file is written through, and not replaced.
+    A link stays, and its target is replaced. A pipe or a device is written through.
     """
     check_writable(path)
     target = as_path(path)
-    is_copied = is_remote(target) or _is_special(target)
-    folder = Path(tempfile.gettempdir()) if is_copied else target.parent
+    real = Path(os.path.realpath(target))
+    folder = Path(tempfile.gettempdir()) if is_remote(target) or _is_stream(target) else real.parent
     scratch = folder / f".{uuid.uuid4().hex}.tmp{target.suffix}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         yield scratch
-        if is_remote(target):  # An object appears when its upload is complete.
-            target.write_bytes(scratch.read_bytes())
-            return
-        if is_copied:
-            target.resolve().parent.mkdir(parents=True, exist_ok=True)
-            with scratch.open("rb") as source, target.open("wb") as sink:
-                shutil.copyfileobj(source, sink)
-            return
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
-        scratch.replace(target)
+        if str(real) in _claimed:
+            overwrite = _claimed.pop(str(real))
+            if not overwrite:  # It may have been edited during the work.
+                _check_ours(target)
+            _keep_receipt(scratch)
+        _publish(scratch, target, real)
     except OSError as error:
         if error.errno not in _NO_ROOM:
             raise
@@ -78,6 +128,20 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     finally:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             scratch.unlink()
+
+
+def _publish(scratch: Path, target: Path, real: Path) -> None:
+    if is_remote(target):  # An object appears when its upload is complete.
+        target.write_bytes(scratch.read_bytes())
+    elif _is_stream(target):
+        with scratch.open("rb") as source, target.open("ab") as sink:
+            shutil.copyfileobj(source, sink)
+    else:
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
+        with contextlib.suppress(OSError):  # A private file stays private, if there was one.
+            shutil.copymode(real, scratch)
+        scratch.replace(real)
 
 
 def remove_scratch(folder: Path) -> None:
@@ -101,24 +165,33 @@ def write_json(path: str | os.PathLike[str], value: Any) -> None:
 def write_csv(
     path: str | os.PathLike[str] | None, header: Sequence[str], rows: Iterable[Sequence[object]]
 ) -> None:
-    """Streams rows to a UTF-8 file, atomically, or to standard output if `path` is None.
+    """Writes rows to a UTF-8 file, or streams them to standard output if `path` is None.
 
     Text that a spreadsheet would run as a formula gets a leading apostrophe. Numbers do not.
     """
     if path is None:
         _write_rows(sys.stdout, header, rows)
         return
-    with atomic_path(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        _write_rows(file, header, rows)
+    table = io.StringIO()
+    _write_rows(table, header, rows)
+    text = table.getvalue()
+    with atomic_path(path) as scratch:
+        # Excel reads accents only after a byte-order mark.
+        scratch.write_bytes(text.encode("utf-8" if text.isascii() else "utf-8-sig"))
 
 
 def _write_rows(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     plain = csv.writer(file, lineterminator="\n")
-    # The csv module quotes a carriage return only where that is part of its line ending.
     quoted = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL)
     for row in itertools.chain([header], rows):
         cells = [_cell(value) for value in row]
-        (quoted if any("\r" in str(cell) for cell in cells) else plain).writerow(cells)
+        writer = quoted if any(map(_needs_quotes, cells)) else plain
+        writer.writerow(cells)
+
+
+def _needs_quotes(cell: object) -> bool:
+    """The csv module quotes a carriage return only where that is part of its line ending."""
+    return isinstance(cell, str) and ("\r" in cell or bool(_LIKE_MISSING.fullmatch(cell)))
 
 
 def _cell(value: object) -> object:

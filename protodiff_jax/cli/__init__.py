@@ -17,6 +17,7 @@ from collections.abc import Sequence
 
 from protodiff_jax.cache import cache_limit
 from protodiff_jax.cli import cache
+from protodiff_jax.cli.flags import add_overwrite_flag
 from protodiff_jax.cli.interrupts import insistent_interrupts
 from protodiff_jax.cli.pod import on_pod
 from protodiff_jax.errors import UserError, lookup, suggestion
@@ -77,6 +78,8 @@ def _run(words: list[str]) -> None:
     if "--workdir" in parser.format_usage():
         summary = "a Python file that registers learners, generators or encoders of your own"
         parser.add_argument("--plugin", action="append", default=[], metavar="FILE", help=summary)
+    if "--out" in parser.format_usage():
+        add_overwrite_flag(parser)
     _check_flags(parser, words)
     # A command that sets a default for `overrides` takes the words that no flag claims.
     if parser.get_default("overrides") is None:

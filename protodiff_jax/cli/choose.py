@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from protodiff_jax.cli.flags import add_encoder_flags, check_outputs, load_embedder, user_path
+from protodiff_jax.cli.flags import add_encoder_flags, claim_outputs, load_embedder, user_path
 from protodiff_jax.errors import UserError, counted
 
 if TYPE_CHECKING:
@@ -33,23 +33,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Writes the chosen examples, the most useful first."""
-    check_outputs(arguments, ("out", "report"), arguments.data, arguments.support)
+    claim_outputs(arguments, ("out", "report"), arguments.data, arguments.support)
 
     import numpy as np
 
     from protodiff_jax.cli.collection import check_showable, load
-    from protodiff_jax.data.labelled import holds_labels, read_labelled
+    from protodiff_jax.data.labelled import read_labelled
     from protodiff_jax.files import write_csv
     from protodiff_jax.labelling.choosing import check_count, pick
     from protodiff_jax.labelling.page import Card, write_page
     from protodiff_jax.labelling.related import THUMBNAILS, Seen, see
 
     check_count(arguments.count)
-    if arguments.out and holds_labels(arguments.out):
-        raise UserError(
-            f"{arguments.out} holds labels, which would be lost. To go on from them, give it as "
-            "--support, with another --out."
-        )
     collection = load(arguments, labelled=False)
     check_showable(collection, arguments)
     features, paths, _, has_images, read = collection

@@ -6,7 +6,7 @@ import math
 import sys
 from typing import TYPE_CHECKING
 
-from protodiff_jax.cli.flags import add_encoder_flags, check_outputs, user_path
+from protodiff_jax.cli.flags import add_encoder_flags, claim_outputs, user_path
 from protodiff_jax.errors import UserError, counted
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     """Writes each example's cluster, and scores the clusters against any labels."""
     if not 0 < arguments.coarseness < math.inf:
         raise UserError(f"--coarseness is {arguments.coarseness}. Give a number above 0.")
-    check_outputs(arguments, ("out", "typical", "report"), arguments.data)
+    claim_outputs(arguments, ("out", "typical", "report"), arguments.data)
 
     from protodiff_jax.cli.collection import check_showable, load
     from protodiff_jax.files import write_csv

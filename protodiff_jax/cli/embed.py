@@ -4,9 +4,9 @@ import argparse
 import logging
 from pathlib import Path
 
-from protodiff_jax.cli.flags import add_encoder_flags, check_output, load_embedder, user_path
+from protodiff_jax.cli.flags import add_encoder_flags, check_apart, load_embedder, user_path
 from protodiff_jax.errors import counted, lookup
-from protodiff_jax.files import atomic_path
+from protodiff_jax.files import atomic_path, claim
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,8 @@ def run(arguments: argparse.Namespace) -> None:
     from protodiff_jax.data.layouts.features import FORMAT
     from protodiff_jax.hub.features import embed_readable, embed_split
 
-    check_output(arguments.out, arguments.data)
+    check_apart(arguments, ("out",), arguments.data)
+    claim(arguments.out, arguments.overwrite)
     paths: list[str] = []
     features: list[np.ndarray] = []
     labels, split_names = [], []

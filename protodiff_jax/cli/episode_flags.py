@@ -8,8 +8,9 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from protodiff_jax.cli.flags import check_output, user_path
+from protodiff_jax.cli.flags import claim_outputs, user_path
 from protodiff_jax.errors import UserError, lookup
+from protodiff_jax.files import claim
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -70,11 +71,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def check_outputs(arguments: argparse.Namespace) -> None:
     """Refuses, before any work, a place that cannot be written."""
-    outputs = [out for out in (arguments.out, arguments.per_class, arguments.episode_files) if out]
-    for out in outputs:
-        check_output(out, arguments.data)
-    if len({out.resolve() for out in outputs}) < len(outputs):
-        raise UserError("--out, --per-class and --episode-files each need a file of their own.")
+    from protodiff_jax.evaluation.results import scores_path
+
+    claim_outputs(arguments, ("out", "per_class", "episode_files"), arguments.data)
+    if arguments.out:
+        claim(scores_path(arguments.out), arguments.overwrite)
     if arguments.out and arguments.out.suffix.lower() != ".json":
         logger.warning("%s will hold JSON, whatever its name says.", arguments.out)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from protodiff_jax.errors import UserError
-from protodiff_jax.files import check_writable
+from protodiff_jax.files import claim
 
 if TYPE_CHECKING:
     from protodiff_jax.hub.embedder import Embedder
@@ -19,31 +19,42 @@ def user_path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def check_output(out: Path | None, *inputs: str | Path | None) -> None:
-    """Refuses, before any work, an output that cannot be written or would destroy an input."""
-    from protodiff_jax.data.folders import IMAGE_SUFFIXES
-
-    if out is None:
-        return
-    check_writable(out)
-    if out.name.lower().endswith(IMAGE_SUFFIXES):
-        raise UserError(f"{out} is an image's name, and could overwrite one. Give another.")
-    if any(each and out.resolve() == user_path(str(each)).resolve() for each in inputs):
-        raise UserError(f"Writing {out} could overwrite the data. Give the name of a new file.")
+def add_overwrite_flag(parser: argparse.ArgumentParser) -> None:
+    """Adds the flag that `claim_outputs` reads."""
+    meaning = "let an output replace a file that is not protodiff's own earlier output, unchanged"
+    parser.add_argument("--overwrite", action="store_true", help=meaning)
 
 
-def check_outputs(
+def claim_outputs(
     arguments: argparse.Namespace, flags: tuple[str, ...], *inputs: str | Path | None
 ) -> None:
-    """`check_output` for each of these flags. They must name different files, and no features."""
-    taken: dict[Path, str] = {}
+    """Refuses, before any work, a file among these flags that must not or cannot be written."""
+    check_apart(arguments, flags, *inputs)
     for flag in flags:
         if path := getattr(arguments, flag):
-            check_output(path, *inputs)
             if path.suffix.lower() == ".npz":
-                raise UserError(f"--{flag}={path} could overwrite features. Give another ending.")
-            if (other := taken.setdefault(Path(os.path.realpath(path)), flag)) != flag:
-                raise UserError(f"--{other} and --{flag} name the same file. Give each its own.")
+                raise UserError(f"{path} is a name for features. Give another ending.")
+            claim(path, arguments.overwrite)
+
+
+def check_apart(
+    arguments: argparse.Namespace, flags: tuple[str, ...], *inputs: str | Path | None
+) -> None:
+    """These flags must name different files, and none of the `inputs`, even with --overwrite."""
+    read = {os.path.realpath(os.path.expanduser(each)) for each in inputs if each}
+    written: dict[str, str] = {}
+    for flag in flags:
+        path = getattr(arguments, flag)
+        if path is None:
+            continue
+        real, name = os.path.realpath(path), "--" + flag.replace("_", "-")
+        if real in read:
+            raise UserError(
+                f"Writing {path} could overwrite the data. Give the name of a new file."
+            )
+        if real in written:
+            raise UserError(f"{written[real]} and {name} name the same file. Give each its own.")
+        written[real] = name
 
 
 def add_encoder_flags(parser: argparse.ArgumentParser, required: bool) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from protodiff_jax.cli.flags import add_encoder_flags, check_output, check_outputs, user_path
+from protodiff_jax.cli.flags import add_encoder_flags, check_apart, claim_outputs, user_path
 from protodiff_jax.errors import UserError, counted
 
 if TYPE_CHECKING:
@@ -127,9 +127,8 @@ def _check_flags(arguments: argparse.Namespace) -> None:
     if arguments.prompt is not None and (arguments.no_names or "{}" not in arguments.prompt):
         raise UserError('--prompt needs names on, and {} for a name, as in "a photo of {}".')
     read = [vars(arguments)[key] for key in ("support", "classes", "query", "unlabelled", "truth")]
-    check_outputs(arguments, ("out", "report", "save"), *read)
-    for output in (arguments.out, arguments.report):
-        check_output(output, arguments.model)
+    check_apart(arguments, ("out", "report", "save"), *read)
+    claim_outputs(arguments, ("out", "report"), arguments.model)
 
 
 def _start(arguments: argparse.Namespace) -> "Labeller":

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from protodiff_jax.cli.flags import claim_outputs
 from protodiff_jax.errors import UserError
 
 
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if not 0 <= arguments.seed < 2**31:
         raise UserError(f"--seed is {arguments.seed}. Make it from 0 to {2**31 - 1}.")
+    claim_outputs(arguments, ("out",), arguments.data)
 
     from protodiff_jax.reporting.report import write_report
     from protodiff_jax.reporting.report_pictures import TaskPictures

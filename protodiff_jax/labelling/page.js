@@ -76,7 +76,9 @@ function save() {
   const rows = numbersWhere((_, number) => labelOf(number)).map(
     (number) => `${cell(items[number].path)},${cell(labelOf(number))}\n`,
   );
-  const href = URL.createObjectURL(new Blob(["path,label\n", ...rows], { type: "text/csv" }));
+  // Excel reads accents only after a byte-order mark.
+  const mark = rows.some((row) => /[^\0-\x7f]/.test(row)) ? "\ufeff" : "";
+  const href = URL.createObjectURL(new Blob([mark, "path,label\n", ...rows], { type: "text/csv" }));
   element("a", { href, download: "labels.csv" }).click();
 }
 

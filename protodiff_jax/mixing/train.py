@@ -22,6 +22,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from protodiff_jax.errors import UserError
+from protodiff_jax.files import claim
 from protodiff_jax.methods.arrays import NO_KEY, numpy_task
 from protodiff_jax.mixing import geometry, method, network, tasks
 from protodiff_jax.mixing.network import Parameters, Problem
@@ -165,6 +166,7 @@ def main(words: Sequence[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=14_000)
     parser.add_argument("--rate", type=float, default=0.003)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--overwrite", action="store_true", help="replace any file at --out")
     flags = parser.parse_args(words)
     if flags.out.is_dir() or flags.out.resolve() == SHIPPED.resolve():
         parser.error(f"--out={flags.out} is a folder or the shipped weights. Name a new file.")
@@ -179,10 +181,15 @@ def main(words: Sequence[str] | None = None) -> None:
         parser.error(
             f"{error}. Give files of features from `protodiff embed`, and weights from here."
         )
+    try:
+        claim(flags.out, flags.overwrite)
+    except UserError as error:
+        parser.error(str(error))
     stream = examples(np.random.default_rng(flags.seed), banks, SHAPES)
     start = start or network.initialise(np.random.default_rng(flags.seed))
     for parameters in train(start, stream, flags.steps, flags.rate):
         write_weights(flags.out, {"mixing": parameters})
+        claim(flags.out, overwrite=True)  # A claim serves one writing.
 
 
 if __name__ == "__main__":

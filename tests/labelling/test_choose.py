@@ -82,7 +82,7 @@ def test_the_command_chooses_among_images_or_their_features(cli, predict, encode
     for data in (images, ["--data=new.npz"]):
         assert chosen(*data, "--count=2", "--support=done.csv") == first[1:]
     status, _, err = cli("choose", *images, "--count=2", "--out=done.csv")
-    assert status and "holds labels" in err and f"{first[0]},a" in Path("done.csv").read_text()
+    assert status and "--overwrite" in err and f"{first[0]},a" in Path("done.csv").read_text()
     for _ in range(2):
         assert cli("choose", *images, "--count=2", "--out=empty.csv")[0] == 0
     shutil.copy("new/0-8.png", "new/same.png")

@@ -23,7 +23,7 @@ def test_two_folders_give_labels(predict, tmp_path):
             (tmp_path / folder / litter).parent.mkdir(exist_ok=True)
             (tmp_path / folder / litter).write_text("litter")
     status, printed, log = predict("--out=labels.csv")
-    text = (tmp_path / "labels.csv").read_text(encoding="utf-8")
+    text = (tmp_path / "labels.csv").read_text(encoding="utf-8-sig")
     assert (status, "Skipped" in log) == (0, False)
     assert printed == "Leave-one-out accuracy: 100.0% on 12 support images.\n"
     assert text.startswith("path,label,confidence,alternative\nnew/0-8.png,007,")
@@ -96,9 +96,8 @@ LISTED = ["--support=list.csv"]
         (None, ["--unknown=5"], "between 0 and 1"),
         (None, ["--method=ldaa"], "Did you mean 'lda'"),
         (None, ["--method=lda", "--unlabelled=new"], "no use of unlabelled"),
-        (None, ["--report=new"], "new is a folder"),
+        (None, ["--report=support/007"], "007 is a folder"),
         (None, ["--report=labels.csv"], "the same file"),
-        (None, ["--report=new/0-8.png"], "an image's name"),
         (None, ["--report=labels.csv/a.html", "--encoder=absent/a/b"], "is not a folder"),
         (None, ["--support=labels.csv"], "could overwrite the data"),
         (None, ["--prompt=a leaf"], "{} for a name"),
@@ -115,7 +114,7 @@ def test_a_mistake_is_a_clear_error_and_nothing_is_lost(predict, tmp_path, chang
     (tmp_path / "labels.csv").write_text("earlier")
     if change:
         change()
-    status, _, log = predict("--out=labels.csv", *flags)
+    status, _, log = predict("--out=labels.csv", "--overwrite", *flags)
     assert status == 2
     assert message in log
     assert (tmp_path / "labels.csv").read_text() == "earlier"
