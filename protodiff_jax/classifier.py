@@ -11,12 +11,13 @@ from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from protodiff_jax import older_formats
+from protodiff_jax.buckets import as_path
 from protodiff_jax.data.tables import one_spelling
 from protodiff_jax.hub import Embedder
 from protodiff_jax.hub.inputs import list_inputs
-from protodiff_jax.labelling import related, saving
+from protodiff_jax.labelling import saving
 from protodiff_jax.labelling.labeller import Labeller, Name, pool_rows
-from protodiff_jax.labelling.related import Seen, features_of, see
+from protodiff_jax.labelling.seen import NOTHING, Seen, features_of, see
 from protodiff_jax.methods.novelty import FALSE_ALARMS
 
 logger = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         named = np.array([*classes], str)
         _, embedder = Labeller(**self.get_params()).open(has_pool)
         if len(named) and (X is None or not len(X)):
-            support, labels = related.NOTHING, named[:0]
+            support, labels = NOTHING, named[:0]
             self.__dict__.pop("n_features_in_", None)
         else:
             support, labels = self._labelled(embedder, X, y, named, reset=True)
@@ -89,7 +90,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def add_examples(self, X: Any, y: Any) -> Self:
         """Learns from further examples, of known classes or new ones. The old ones are not needed.
 
-        An image that it has already takes the new label.
+        An image that it has already, with the very same pixels, takes the new label.
         """
         _, embedder = self._fitted().open()
         support, labels = self._labelled(embedder, X, y, self.classes_, reset=False)
@@ -116,20 +117,29 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         return self.novelty(X) > self._labeller.novelty_limit(false_alarms)
 
     def held_out_proba(self) -> np.ndarray:
-        """Each training example's probabilities, from a fit that left it and its copies out.
+        """Each training example's probabilities, from a fit that left it and its relatives out.
 
         A low one for its own class suggests a wrong label. A class's only example gets NaN. Above
         128 examples, or with unlabelled ones, a few examples of each class are left out at a time.
         """
         return self._fitted().held_out_probabilities()
 
-    def save(self, path: Name) -> None:
-        """Writes the examples' features and what was learnt from them as one safetensors file."""
-        saving.save(self._fitted(), path)
+    def save(self, path: Name, *, overwrite: bool = False) -> None:
+        """Writes the examples' features and what was learnt from them as one safetensors file.
 
-    def export(self, folder: Name) -> None:
+        It replaces a saved classifier, and any other file only with `overwrite`.
+        """
+        labeller, file = self._fitted(), saving.file_of(path)
+        if not overwrite:
+            saving.check_replaceable(file)
+        saving.save(labeller, file)
+
+    def export(self, folder: Name, *, overwrite: bool = False) -> None:
         """Writes a folder that holds the encoder too, so that `load` needs no network."""
-        saving.export(self._fitted(), folder)
+        labeller, file = self._fitted(), as_path(folder) / saving.IN_FOLDER
+        if not overwrite:
+            saving.check_replaceable(file)
+        saving.export(labeller, file)
 
     @classmethod
     def load(cls, path: Name, *, encoder: Name | None = None, workdir: Name | None = None) -> Self:

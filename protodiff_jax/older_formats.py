@@ -4,7 +4,7 @@ import importlib
 import json
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -45,12 +45,15 @@ _UNTRAINED = {
 
 
 def classifier(
-    settings: dict[str, Any], arrays: dict[str, Any], trained: Mapping[str, Any]
+    settings: dict[str, Any],
+    arrays: dict[str, Any],
+    trained: Mapping[str, Any],
+    sketch: Callable[[Any], Any],
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """A saved classifier's settings and arrays. `trained` are the methods of its workdir.
 
     Format 1 has only the examples, and format 2 may hold the fit of a network that is gone. Both
-    come out with no fit, and so are fitted again.
+    come out with no fit, and so are fitted again. Format 2's thumbnails become their `sketch`.
     """
     if settings["format"] > 2:
         return settings, arrays
@@ -66,8 +69,11 @@ def classifier(
         if settings[key] not in hiding:
             settings[key] = _UNTRAINED.get(settings[key], settings[key])
     features = arrays["support"]
-    absent = {"thumbnails": features[:, :0].astype(np.uint8), "copies": np.arange(len(features))}
-    return settings, absent | arrays | {"features": features}
+    count, copies = len(features), arrays.get("copies", np.arange(len(features)))
+    unknown = np.zeros(count, np.uint64)
+    marks = {"digests": unknown, "origins": unknown, "guessed": np.zeros(count, bool)}
+    marks["sketches"] = sketch(arrays.get("thumbnails", features[:, :0]))
+    return settings, arrays | marks | {"features": features, "copies": copies, "relatives": copies}
 
 
 def pickled_classifier(state: dict[str, Any]) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from protodiff_jax import FewShotClassifier, hub
 from protodiff_jax.data.folders import list_classes
 from protodiff_jax.hub.features import embed_files
 from protodiff_jax.labelling.labeller import Labeller
-from protodiff_jax.labelling.related import Seen
+from protodiff_jax.labelling.seen import Seen
 from protodiff_jax.methods import novelty
 from protodiff_jax.models.names import METHODS
 

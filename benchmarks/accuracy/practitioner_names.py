@@ -22,7 +22,7 @@ from benchmarks.accuracy.practitioner_tasks import print_table
 from protodiff_jax.hub.names import BEST_ENCODER, DEFAULT_ENCODER
 from protodiff_jax.labelling import class_names, labeller
 from protodiff_jax.labelling.labeller import Labeller
-from protodiff_jax.labelling.related import Seen
+from protodiff_jax.labelling.seen import Seen
 from protodiff_jax.methods.calibration import expected_calibration_error
 
 SIGLIP = BEST_ENCODER.split("+")[1]

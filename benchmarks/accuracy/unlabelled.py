@@ -30,7 +30,7 @@ from benchmarks.accuracy.unlabelled_features import load
 from protodiff_jax.episodes import Task
 from protodiff_jax.evaluation.statistics import mean_and_interval
 from protodiff_jax.labelling.labeller import Labeller
-from protodiff_jax.labelling.related import Seen
+from protodiff_jax.labelling.seen import Seen
 from protodiff_jax.methods import Method, arrays
 from protodiff_jax.methods.calibration import expected_calibration_error
 from protodiff_jax.mixing import method as mixing

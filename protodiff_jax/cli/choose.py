@@ -6,7 +6,13 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from protodiff_jax.cli.flags import add_encoder_flags, claim_outputs, load_embedder, user_path
+from protodiff_jax.cli.flags import (
+    add_encoder_flags,
+    add_reader_flags,
+    claim_outputs,
+    load_embedder,
+    user_path,
+)
 from protodiff_jax.errors import UserError, counted
 
 if TYPE_CHECKING:
@@ -28,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--report", "FILE.html", "a page in which to label them"),
     ):
         add(flag, type=user_path, metavar=metavar, help=meaning)
-    add("--nested", action="store_true", help="the support's innermost folders are its classes")
+    add_reader_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -42,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
     from protodiff_jax.files import write_csv
     from protodiff_jax.labelling.choosing import check_count, pick
     from protodiff_jax.labelling.page import Card, write_page
-    from protodiff_jax.labelling.related import THUMBNAILS, Seen, see
+    from protodiff_jax.labelling.seen import LOOKS, Seen, see
 
     check_count(arguments.count)
     collection = load(arguments, labelled=False)
@@ -50,21 +56,21 @@ def run(arguments: argparse.Namespace) -> None:
     features, paths, _, has_images, read = collection
     support, known = {}, None
     if arguments.support:
-        data = user_path(arguments.data)
-        near, names = (data, data.parent), set(paths)
-        support = read_labelled(
-            arguments.support, arguments.nested, near=near, present=names
-        ).labels
+        near, column = [user_path(arguments.data)], arguments.label_column
+        labels, guesses = read_labelled(
+            arguments.support, arguments.nested, near=near, present=set(paths), label_column=column
+        )
+        support = {file: label for file, label in labels.items() if file not in guesses}
     if support and has_images:
         images = [file if file.is_file() else read(str(file)) for file in support]
         known = see(load_embedder(arguments), images)
     elif support:
         known = Seen.of(features[_rows_of(collection, [*support])])
 
-    def thumbnails(rows: list[int]) -> np.ndarray:
-        return np.stack([THUMBNAILS.prepare(read(paths[row])).ravel() for row in rows])
+    def looks(rows: list[int]) -> np.ndarray:
+        return np.stack([LOOKS.prepare(read(paths[row])) for row in rows])
 
-    rows = pick(features, arguments.count, known, thumbnails if has_images else None)
+    rows = pick(features, arguments.count, known, looks if has_images else None)
     write_csv(arguments.out, ("path", "label"), ((paths[row], "") for row in rows))
     note = f"Chose {len(rows):,} of {counted(len(paths), 'example', ',')}"
     note += f", to go with the {len(support):,} that have labels." if support else "."

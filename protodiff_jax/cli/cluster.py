@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_encoder_flags(parser, required=False)
     add = parser.add_argument
     add("--data", required=True, metavar="PATH", help="images, a data set, or .npz features")
+    add("--label-column", metavar="NAME", help="a table's column of labels, if two could be it")
     add("--split", metavar="NAME", help="this split of a data set only (default: all)")
     for flag, metavar, meaning in (
         ("--out", "FILE.csv", "gets path,cluster (default: standard output)"),

@@ -4,7 +4,6 @@ import argparse
 import logging
 
 from protodiff_jax.cli.flags import user_path
-from protodiff_jax.files import check_writable
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +20,10 @@ def run(arguments: argparse.Namespace) -> None:
     """Copies the files."""
     from protodiff_jax.labelling import saving
 
-    check_writable(arguments.out / saving.IN_FOLDER)
-    saving.export(saving.load(arguments.model, arguments.encoder), arguments.out)
+    file = arguments.out / saving.IN_FOLDER
+    with saving.locked(file):
+        labeller = saving.load(arguments.model, arguments.encoder)
+        if not arguments.overwrite:
+            saving.check_keeps(labeller, file)
+        saving.export(labeller, file)
     logger.info("Wrote %s. Copy it to any machine, and give it as --model.", arguments.out)

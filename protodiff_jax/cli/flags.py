@@ -19,6 +19,13 @@ def user_path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
+def add_reader_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that say how labelled images are read."""
+    add = parser.add_argument
+    add("--nested", action="store_true", help="the innermost folders are the classes")
+    add("--label-column", metavar="NAME", help="a table's column of labels, if two could be it")
+
+
 def add_overwrite_flag(parser: argparse.ArgumentParser) -> None:
     """Adds the flag that `claim_outputs` reads."""
     meaning = "let an output replace a file that is not protodiff's own earlier output, unchanged"

@@ -4,16 +4,24 @@ import argparse
 import dataclasses
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from protodiff_jax.cli.flags import add_encoder_flags, check_apart, claim_outputs, user_path
+from protodiff_jax.cli.flags import (
+    add_encoder_flags,
+    add_reader_flags,
+    check_apart,
+    claim_outputs,
+    user_path,
+)
 from protodiff_jax.errors import UserError, counted
 
 if TYPE_CHECKING:
+    from protodiff_jax.data.labelled import Labelled
     from protodiff_jax.labelling.labeller import Labeller
     from protodiff_jax.labelling.prediction import Answer
+    from protodiff_jax.labelling.scoring import Truth
 
 _WHAT_BEST_OFFERS = (
     "--encoder=best adds a second encoder and reads the classes' names. It is more accurate, above "
@@ -24,11 +32,11 @@ logger = logging.getLogger(__name__)
 
 
 class _Inputs(NamedTuple):
-    support: dict[Path, str]
+    support: "Labelled"
     classes: list[str]
     queries: list[Path]
     unlabelled: list[Path]
-    truth: dict[Path, str]
+    truth: "Truth | None"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--report", "FILE.html", "also write a page in which to check and correct the labels"),
     ):
         add(flag, metavar=metavar, help=meaning, type=user_path)
-    add("--nested", action="store_true", help="the innermost folders are the classes")
+    add_reader_flags(parser)
     add("--no-names", action="store_true", help="make no use of what the classes are called")
     add("--prompt", metavar="TEXT", help='a sentence for the names (default: "a photo of {}.")')
     add(
@@ -71,23 +79,19 @@ def run(arguments: argparse.Namespace) -> None:
     _check_flags(arguments)
 
     from protodiff_jax.hub.names import DEFAULT_ENCODER
-    from protodiff_jax.labelling import prediction, saving, scoring
+    from protodiff_jax.labelling import prediction, scoring
 
-    labeller = _start(arguments)
-    known = [*map(str, labeller.classes)]
-    support, classes, queries, unlabelled, truth = _read_inputs(arguments, known)
-    if support or classes or unlabelled:
-        labeller = prediction.learn_files(labeller, support, classes, unlabelled)
-    notes = [prediction.summary(labeller), *labeller.warnings([*support])]
+    labeller, inputs = _learn_and_save(arguments) if arguments.save else _learn(arguments)
+    support, _, queries, _, truth = inputs
+    notes = [prediction.summary(labeller), *labeller.warnings()]
     for note in notes:
         logger.info("%s", note)
     # Standard output carries the table itself when no file does.
     stream = sys.stdout if arguments.out or not queries else sys.stderr
     notes.append(prediction.verdict(labeller))
-    doubted = prediction.suspects(labeller, [*support])
+    doubted = prediction.suspects(labeller)
     print(notes[-1], *prediction.describe_suspects(doubted), sep="\n", file=stream, flush=True)
     if arguments.save:
-        saving.save(labeller, arguments.save)
         logger.info("Saved the classifier as %s.", arguments.save)
     if not queries:
         return
@@ -108,7 +112,7 @@ def run(arguments: argparse.Namespace) -> None:
         from protodiff_jax.labelling.page import write_page
 
         names = [*map(str, labeller.classes)]
-        cards = prediction.cards(answers, support, doubted, truth, names)
+        cards = prediction.cards(answers, support, doubted, truth.labels if truth else {}, names)
         matrix = scoring.matrix(tally) if tally else None
         title, queue = "Predicted labels", "Least certain"
         write_page(arguments.report, title, notes, cards, names, queue=queue, matrix=matrix)
@@ -129,6 +133,32 @@ def _check_flags(arguments: argparse.Namespace) -> None:
     read = [vars(arguments)[key] for key in ("support", "classes", "query", "unlabelled", "truth")]
     check_apart(arguments, ("out", "report", "save"), *read)
     claim_outputs(arguments, ("out", "report"), arguments.model)
+
+
+def _learn_and_save(arguments: argparse.Namespace) -> tuple["Labeller", _Inputs]:
+    from protodiff_jax.files import check_writable
+    from protodiff_jax.labelling import saving
+
+    file = saving.file_of(arguments.save)
+    check_writable(file)
+    with saving.locked(file):
+        if not arguments.overwrite:
+            saving.check_replaceable(file)
+        labeller, inputs = _learn(arguments)
+        if not arguments.overwrite:
+            saving.check_keeps(labeller, file)
+        saving.save(labeller, file)
+    return labeller, inputs
+
+
+def _learn(arguments: argparse.Namespace) -> tuple["Labeller", _Inputs]:
+    from protodiff_jax.labelling.prediction import learn_files
+
+    labeller = _start(arguments)
+    inputs = _read_inputs(arguments, [*map(str, labeller.classes)])
+    if inputs.support.labels or inputs.classes or inputs.unlabelled:
+        labeller = learn_files(labeller, inputs.support, inputs.classes, inputs.unlabelled)
+    return labeller, inputs
 
 
 def _start(arguments: argparse.Namespace) -> "Labeller":
@@ -153,19 +183,16 @@ def _start(arguments: argparse.Namespace) -> "Labeller":
 
 
 def _read_inputs(arguments: argparse.Namespace, known: list[str]) -> _Inputs:
-    from protodiff_jax.data.labelled import read_class_names, read_images, read_labelled
-    from protodiff_jax.labelling.scoring import match_truth
+    from protodiff_jax.data.labelled import Labelled, read_class_names, read_images
 
-    query, nested = arguments.query, arguments.nested
-    queries = read_images(query) if query else []
-    near = (query, query.parent) if query else ()
+    queries = read_images(arguments.query) if arguments.query else []
     classes = read_class_names(arguments.classes, known) if arguments.classes else []
-    support = {}
+    support = Labelled({}, frozenset())
     if arguments.support:
-        support = read_labelled(arguments.support, nested, [*known, *classes], near).labels
-        if not support:
+        support = _read_labelled(arguments, arguments.support, [*known, *classes])
+        if not support.labels:
             raise UserError(f"No row of {arguments.support} has a label. Fill some in.")
-    names = {*known, *classes, *support.values()}
+    names = {*known, *classes, *support.labels.values()}
     if len(names) < 2:
         found = f"only one class, {min(names)!r}" if names else "no class"
         raise UserError(
@@ -173,13 +200,41 @@ def _read_inputs(arguments: argparse.Namespace, known: list[str]) -> _Inputs:
         )
     if arguments.unknown is not None and "unknown" in names:
         raise UserError("A class is named 'unknown'. Rename it, or leave out --unknown.")
-    truth = {}
-    if arguments.truth:
-        truth = match_truth(queries, read_labelled(arguments.truth, nested, names, near).labels)
-        if not truth:
-            raise UserError(f"{arguments.truth} labels no image of {query}. Give their own labels.")
+    truth = _read_truth(arguments, queries, names) if arguments.truth else None
     unlabelled = read_images(arguments.unlabelled) if arguments.unlabelled else []
     return _Inputs(support, classes, queries, unlabelled, truth)
+
+
+def _read_labelled(
+    arguments: argparse.Namespace, path: Path, known: Iterable[str], all_splits: bool = False
+) -> "Labelled":
+    from protodiff_jax.data.labelled import read_labelled
+
+    near = [arguments.query] if arguments.query else []
+    column = arguments.label_column
+    return read_labelled(
+        path, arguments.nested, known, near, label_column=column, all_splits=all_splits
+    )
+
+
+def _read_truth(arguments: argparse.Namespace, queries: list[Path], classes: set[str]) -> "Truth":
+    from protodiff_jax.labelling.scoring import match_truth
+
+    path = arguments.truth
+    truth = match_truth(queries, *_read_labelled(arguments, path, classes, all_splits=True))
+    if truth.guesses and not truth.labels:
+        raise UserError(
+            f"{path} holds guesses, and no accuracy can come from those. Give true labels, or "
+            "delete the confidence of the rows that you have checked."
+        )
+    if not truth.labels:
+        raise UserError(f"{path} labels no image of {arguments.query}. Give their own labels.")
+    if arguments.unknown is None and classes.isdisjoint(truth.labels.values()):
+        raise UserError(
+            f"{path} has labels such as {min(truth.labels.values())!r}, and none is a class such "
+            f"as {min(classes)!r}. Call them as the classes are called."
+        )
+    return truth
 
 
 def _label(

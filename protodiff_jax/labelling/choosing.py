@@ -17,7 +17,8 @@ from protodiff_jax.hub.embedder import unit_rows
 from protodiff_jax.hub.inputs import are_images, embed_inputs, rereadable
 from protodiff_jax.hub.names import DEFAULT_ENCODER
 from protodiff_jax.labelling.labeller import Name, open_embedder
-from protodiff_jax.labelling.related import THUMBNAILS, Seen, features_of, find_copies, see
+from protodiff_jax.labelling.related import find_copies
+from protodiff_jax.labelling.seen import LOOKS, Seen, features_of, see
 
 MOST_CHOSEN = 10_000
 # Of a larger collection, each round of choices looks at a new sample.
@@ -65,10 +66,10 @@ def choose(
         if rows.ndim != 2 or rows.shape[1] != features.shape[1] or not np.isfinite(rows).all():
             raise UserError("Give features as rows of finite numbers, all of one length.")
 
-    def thumbnails(rows: list[int]) -> np.ndarray:
-        return embed_inputs(THUMBNAILS, [listed[row] for row in rows])
+    def looks(rows: list[int]) -> np.ndarray:
+        return embed_inputs(LOOKS, [listed[row] for row in rows])
 
-    return pick(features, count, known, thumbnails if has_images else None)
+    return pick(features, count, known, looks if has_images else None)
 
 
 def check_count(count: int) -> None:
@@ -81,9 +82,9 @@ def pick(
     features: np.ndarray,
     count: int,
     labelled: Seen | None = None,
-    thumbnails: Callable[[list[int]], np.ndarray] | None = None,
+    looks: Callable[[list[int]], np.ndarray] | None = None,
 ) -> np.ndarray:
-    """The first `count` of `most_useful` that are no copies, going by the rows' `thumbnails`."""
+    """The first `count` of `most_useful` that are no copies, going by the rows' `looks`."""
     seen = labelled or Seen.of(features[:0])
     order, start = most_useful(features, seen.features, count), len(seen.features)
     rows: list[int] = []
@@ -94,7 +95,7 @@ def pick(
         if not more:
             break
         rows += more
-        seen = seen.then(Seen.of(features[more], thumbnails(more) if thumbnails else None))
+        seen = seen.then(Seen.of(features[more], looks(more) if looks else None))
         fresh = np.array(rows)[(find_copies(seen) == np.arange(len(seen.features)))[start:]]
     return fresh[:count]
 

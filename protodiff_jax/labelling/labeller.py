@@ -14,17 +14,18 @@ from scipy.special import softmax
 from protodiff_jax import plugins
 from protodiff_jax.buckets import absolute, as_path, modified
 from protodiff_jax.episodes import Task
-from protodiff_jax.errors import UserError
+from protodiff_jax.errors import UserError, counted
 from protodiff_jax.hub import Embedder, load_pretrained
 from protodiff_jax.hub.names import absolute_name, parse_name, split_name
 from protodiff_jax.labelling import related
 from protodiff_jax.labelling.class_names import Naming, read_names, weigh
-from protodiff_jax.labelling.related import Seen
+from protodiff_jax.labelling.seen import NOTHING, Seen
 from protodiff_jax.methods import Fitted, Method, arrays, calibration, novelty
 from protodiff_jax.models.names import for_labelling
 
 Name = str | os.PathLike[str]
 
+MOST_NAMED = 20
 MOST_UNLABELLED = 20_000
 # `mixing` needs about 200 bytes for each pair of an example and a class.
 MOST_PAIRS = 12_000_000
@@ -50,7 +51,8 @@ class Labeller:
       classes: every label, in order. One that has no example is known by its name alone.
       support: the labelled examples.
       labels: their indices into `classes`.
-      copies: a number for each of them, which its copies share.
+      copies: for each of them, the number of the first that it is a copy of.
+      relatives: the same for relatives, which `related` defines.
       unlabelled: the features of further examples.
       feature_names: of the features' columns, if they came from a table that has some.
       fitted_method: the name of the method that was fitted.
@@ -58,7 +60,7 @@ class Labeller:
       naming: if the classes' names are used.
       fitted: the method's arrays, if two classes or more have examples.
       temperature: what the method's logits are divided by.
-      review: how the support fares when held out, if any of it can be.
+      review: how the support fares when held out, if that says anything.
       notices: sentences on the fit that the user should read.
     """
 
@@ -69,9 +71,10 @@ class Labeller:
     prompt: str | None = None
 
     classes: np.ndarray = field(default_factory=_nothing)
-    support: Seen = related.NOTHING
+    support: Seen = NOTHING
     labels: np.ndarray = field(default_factory=_nothing)
     copies: np.ndarray = field(default_factory=_nothing)
+    relatives: np.ndarray = field(default_factory=_nothing)
     unlabelled: np.ndarray = field(default_factory=_nothing)
     feature_names: list[str] | None = None
 
@@ -104,20 +107,23 @@ class Labeller:
 
     def learn(
         self,
-        support: Seen = related.NOTHING,
+        support: Seen = NOTHING,
         labels: Any = (),
         classes: Any = (),
         unlabelled: np.ndarray | None = None,
     ) -> "Labeller":
         """A labeller that has these examples too, and these `classes`, which need no example.
 
-        An image that it has already takes the new label. `unlabelled` replaces an earlier pool.
+        An image that it has already takes the new label, unless that is only a guess. `unlabelled`
+        replaces an earlier pool.
         """
         pool = self.unlabelled if unlabelled is None else unlabelled
         method, embedder = replace(self, fitted_method=None, unlabelled=pool).open()
-        kept = ~related.are_among(self.support, support)
-        support = self.support.rows(kept).then(support)
-        given = _joined(self.classes[self.labels[kept]], labels)
+        certain = self.support.rows(~self.support.guessed)
+        taken = ~(support.guessed & related.have_same(support, certain))
+        kept = ~related.have_same(self.support, support.rows(taken))
+        support = self.support.rows(kept).then(support.rows(taken))
+        given = _joined(self.classes[self.labels[kept]], np.asarray(labels)[taken])
         every = np.unique(_joined(given, np.delete(self.classes, self.shown), classes))
         if len(every) < 2:
             raise UserError("The labels hold one class only. Give examples of two or more.")
@@ -125,12 +131,15 @@ class Labeller:
             raise UserError(
                 "Unlabelled images help only beside examples. Give some, or leave them out."
             )
+        indices = np.searchsorted(every, given.astype(every.dtype))
+        copies = related.find_copies(support, self.copies[kept])
         learnt = replace(
             self,
             classes=every,
             support=support,
-            labels=np.searchsorted(every, given.astype(every.dtype)),
-            copies=related.find_copies(support),
+            labels=indices,
+            copies=copies,
+            relatives=related.find_relatives(support, indices, copies, self.relatives[kept]),
             unlabelled=pool if len(pool) else support.features[:0],
             fitted_method=method.name,
             fingerprint=embedder.fingerprint if embedder else None,
@@ -143,7 +152,9 @@ class Labeller:
             return self
         method, embedder = self.open()
         task = self._task(method)
-        review = calibration.review(method, task, self.copies, self._prior(task.support))
+        review = None
+        if not self.support.guessed.any():  # A classifier agrees with guesses like its own.
+            review = calibration.review(method, task, self.relatives, self._prior(task.support))
         fitted = method.fit_one(task)
         return replace(
             self,
@@ -173,7 +184,7 @@ class Labeller:
         if not self.review:
             return chances
         method, _ = self.open()
-        for rows, logits in calibration.held_out(method, self._task(method), self.copies):
+        for rows, logits in calibration.held_out(method, self._task(method), self.relatives):
             logits = logits / self.review.temperature + self._prior(self.support.features[rows])
             chances[rows] = 0
             chances[np.ix_(rows, self.shown)] = softmax(logits, axis=1)
@@ -187,10 +198,32 @@ class Labeller:
         """The novelty that this share of the known classes' examples should pass."""
         return novelty.threshold(*self._of_every_class(), false_alarms)
 
-    def warnings(self, names: Sequence[object] = ()) -> list[str]:
-        """Sentences on the fit and on copies. `names` are those of the last examples."""
-        labels = self.classes[self.labels]
-        return [*self.notices, *related.describe_copies(self.copies, labels, names)]
+    def warnings(self) -> list[str]:
+        """Sentences on the fit, and on the examples that are not independent."""
+        name, labels, found = self.support.name, self.classes[self.labels], list(self.notices)
+        repeats = np.flatnonzero(~self._counted)
+        if len(repeats):
+            found.append(
+                f"The support has {counted(len(repeats), 'duplicate', ',')}: {name(repeats[0])} is "
+                f"a copy of {name(self.copies[repeats[0]])}. Copies count once, and are held out "
+                "together."
+            )
+        akin = np.flatnonzero(self._counted & ~self._independent)
+        if len(akin):
+            found.append(
+                f"The support has {counted(len(akin), 'near duplicate', ',')}: {name(akin[0])} is "
+                f"related to {name(self.relatives[akin[0]])}, as a crop, a mirror image or another "
+                "frame of a burst would be. Related examples are held out together."
+            )
+        clashes = np.flatnonzero(self._counted & (labels != labels[self.copies]))
+        for row, first in zip(clashes[:MOST_NAMED], self.copies[clashes], strict=False):
+            found.append(
+                f"Two classes have what looks like one image: {name(first)} is {labels[first]}, "
+                f"and {name(row)} is {labels[row]}. Both are kept: remove one if it is wrong."
+            )
+        if len(clashes) > MOST_NAMED:
+            found.append(f"{len(clashes) - MOST_NAMED:,} more images look alike in two classes.")
+        return found
 
     def _temperature(
         self, method: Method, embedder: Embedder | None, review: calibration.Review | None
@@ -209,7 +242,8 @@ class Labeller:
         are_text = all(isinstance(name, str) for name in self.classes)
         if embedder and embedder.text and self.names and are_text:
             naming = read_names(embedder.text, self.classes, self.prompt)
-            return weigh(naming, self.support.features[self._counted], self.labels[self._counted])
+            rows = self._independent
+            return weigh(naming, self.support.features[rows], self.labels[rows])
         needs = (
             "needs names that are text, and an encoder that reads them. "
             "Give the encoder `best`, and leave names on."
@@ -225,10 +259,14 @@ class Labeller:
     def _counted(self) -> np.ndarray:
         return calibration.originals(self.labels, self.copies)
 
+    @property
+    def _independent(self) -> np.ndarray:
+        return calibration.originals(self.labels, self.relatives)
+
     def _of_every_class(self) -> tuple[np.ndarray, np.ndarray]:
         if len(self.shown) < len(self.classes):
             raise UserError("To tell unknown images, every class needs an example. Give some.")
-        return self.support.features[self._counted], self.labels[self._counted]
+        return self.support.features[self._independent], self.labels[self._independent]
 
     def _prior(self, features: Any) -> np.ndarray:
         """`[example, way]` logits from the names, which are added to the method's as they are."""

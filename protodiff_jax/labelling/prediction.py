@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from protodiff_jax.data.labelled import Labelled
 from protodiff_jax.errors import counted
 from protodiff_jax.hub.features import embed_files, stream_files
-from protodiff_jax.labelling import related, scoring
-from protodiff_jax.labelling.labeller import Labeller, pool_rows
+from protodiff_jax.labelling import scoring
+from protodiff_jax.labelling.labeller import MOST_NAMED, Labeller, pool_rows
 from protodiff_jax.labelling.page import Card
-from protodiff_jax.labelling.related import MOST_NAMED, THUMBNAILS, Seen, are_among
+from protodiff_jax.labelling.related import have_copies
+from protodiff_jax.labelling.seen import LOOKS, NOTHING, Seen, see
 
 UNKNOWN = "unknown"
 COLUMNS = ("path", "label", "confidence", "alternative")
@@ -32,15 +34,17 @@ class Answer(NamedTuple):
 
 def learn_files(
     labeller: Labeller,
-    support: Mapping[Path, str],
+    support: Labelled,
     classes: Sequence[str],
     unlabelled: Sequence[Path],
 ) -> Labeller:
     """The labeller with these added to it. Unlabelled files that cannot be read are skipped."""
     _, embedder = labeller.open(with_pool=bool(unlabelled))
     assert embedder is not None
-    seen = related.see(embedder, [*support]) if support else related.NOTHING
-    labels = np.array([*support.values()], str)
+    files = list(support.labels)
+    seen = see(embedder, files) if files else NOTHING
+    seen = seen._replace(guessed=np.array([file in support.guesses for file in files], bool))
+    labels = np.array([*support.labels.values()], str)
     if labeller.classes.dtype.kind in "iu" and all(map(str.isdecimal, labels)):
         labels = labels.astype(int)  # It was fitted from Python, with numbers as labels.
     used = [unlabelled[row] for row in pool_rows(len(unlabelled))]
@@ -72,19 +76,28 @@ def summary(labeller: Labeller) -> str:
 
 def verdict(labeller: Labeller) -> str:
     """How the support fares when held out."""
-    review = labeller.review
+    review, guesses = labeller.review, int(labeller.support.guessed.sum())
+    rough = "the support has no accuracy to report, and confidence is rough."
+    if guesses:
+        return (
+            f"With {counted(guesses, 'guess', ',')} among its labels {rough} In the table, delete "
+            "the confidence of the rows that you have checked, and the labels of the others."
+        )
+    if not labeller.fitted:
+        return f"With names alone {rough}"
+    if len(labeller.labels) == len(labeller.shown):
+        return f"With one image a class {rough}"
     if not review:
-        has = "one image a class" if labeller.fitted else "names alone"
-        return f"With {has} the support has no accuracy to report, and confidence is rough."
+        return f"With so few unrelated images in a class {rough} Add images that are unlike these."
     kind = "Leave-one-out" if review.one_at_a_time else "Cross-validated"
     return f"{kind} accuracy: {review.accuracy:.1f}% on {review.examples:,} support images."
 
 
-def suspects(labeller: Labeller, files: Sequence[Path]) -> dict[Path, str]:
-    """Of the files that are the labeller's last examples, those that look like another class."""
-    first, shown = len(labeller.labels) - len(files), labeller.classes[labeller.shown]
+def suspects(labeller: Labeller) -> dict[Path, str]:
+    """Of the files that the labeller has just learnt from, those that look like another class."""
+    files, shown = labeller.support.names, labeller.classes[labeller.shown]
     pairs = labeller.review.suspects if labeller.review else []
-    return {files[row - first]: str(shown[likelier]) for row, likelier in pairs if row >= first}
+    return {files[row]: str(shown[likelier]) for row, likelier in pairs if files[row]}
 
 
 def describe_suspects(found: Mapping[Path, str]) -> list[str]:
@@ -109,7 +122,7 @@ def answers(
         if limit is not None:
             strange = labeller.novelty(features) > limit
         if check:
-            known = are_among(Seen.of(features, embed_files(THUMBNAILS, paths)), labeller.support)
+            known = have_copies(Seen.of(features, embed_files(LOOKS, paths)), labeller.support)
         for row, (path, (best, second)) in enumerate(zip(paths, ranked, strict=True)):
             if strange[row]:
                 yield Answer(path, UNKNOWN, 0.0, names[best], known[row])
@@ -118,23 +131,30 @@ def answers(
 
 
 def score(
-    given: Sequence[Answer], truth: Mapping[Path, str], labeller: Labeller, may_be_unknown: bool
+    given: Sequence[Answer], truth: scoring.Truth, labeller: Labeller, may_be_unknown: bool
 ) -> tuple[scoring.Tally, list[str]]:
     """The tally of the answers that can be scored, and sentences on it and on the others."""
     classes = set(map(str, labeller.classes))
     if may_be_unknown:
         classes.add(UNKNOWN)
-    judged = [answer for answer in given if answer.path in truth]
-    pairs = ((truth[answer.path], answer.label) for answer in judged if not answer.in_support)
-    tally = Counter(
-        (UNKNOWN if may_be_unknown and true not in classes else true, label)
-        for true, label in pairs
-    )
-    lines = scoring.describe(tally, classes) if tally else ["There is no accuracy to report."]
-    for count, reason in (
-        (len(judged) - tally.total(), "also in the support"),
-        (len(given) - len(judged), "with no true label"),
-    ):
+    judged = [answer for answer in given if answer.path in truth.labels]
+    tally: scoring.Tally = Counter()
+    for answer in judged:
+        true = truth.labels[answer.path]
+        if may_be_unknown and true not in classes:
+            true = UNKNOWN
+        if not answer.in_support:
+            tally[true, answer.label] += 1
+    left_out = {
+        "that could not be read": len(truth.labels) - len(judged),
+        "also in the support": len(judged) - tally.total(),
+        "with only a guess as the truth": truth.guesses,
+        "not among the queries": truth.not_queries,
+    }
+    lines = ["There is no accuracy to report."]
+    if tally:
+        lines = scoring.describe(tally, classes, sum(left_out.values()))
+    for reason, count in (left_out | {"with no true label": len(given) - len(judged)}).items():
         if count:
             lines.append(f"Not scored: {counted(count, 'image', ',')} {reason}.")
     return tally, lines
@@ -142,15 +162,19 @@ def score(
 
 def cards(
     given: Sequence[Answer],
-    support: Mapping[Path, str],
+    support: Labelled,
     doubted: Mapping[Path, str],
     truth: Mapping[Path, str],
     classes: Sequence[str],
 ) -> list[Card]:
     """For the page: the doubted examples, the others, and then the answers, least certain first."""
-    examples = [
-        Card(file, support[file], guess=doubted.get(file)) for file in {**doubted, **support}
-    ]
+    examples = []
+    for file in {**doubted, **support.labels}:
+        label = support.labels[file]
+        if file in support.guesses:  # Saving the page must not turn it into the user's own label.
+            examples.append(Card(file, guess=label, group=label))
+        else:
+            examples.append(Card(file, label, guess=doubted.get(file)))
     return examples + [
         Card(
             path,

@@ -1,25 +1,26 @@
-"""Finds images that are copies of each other, re-saved and resized ones included.
+"""Which examples are not independent of each other. There are three degrees.
 
-Features cannot tell: resizing moves them further than some different photographs lie apart. So
-images are compared by tiny thumbnails, and bare feature vectors only for equality.
+- The *same* image has the same pixels. Only that takes a new label.
+- A *copy* was resized or saved again. Copies in one class count once. Features cannot tell them,
+  since resizing moves those further than some different photographs lie apart, so tiny thumbnails
+  are compared.
+- A *relative* is a copy, a crop, a mirror image or another frame of a burst. Relatives are held out
+  together, since one of them would vouch for the others.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
-from PIL import Image
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from protodiff_jax.data.arrays import without_pooled_axes
-from protodiff_jax.errors import counted
-from protodiff_jax.hub.embedder import Embedder, unit_rows
-from protodiff_jax.hub.inputs import are_images, embed_inputs, rereadable
-from protodiff_jax.methods.calibration import originals
+from protodiff_jax.hub.embedder import unit_rows
+from protodiff_jax.labelling import overlap
+from protodiff_jax.labelling.seen import LEVELS, SIDE, Seen
 
-MOST_NAMED = 20
-SIDE = 24
+Pair = tuple[int, int]
+
 # Two thumbnails are of one image if they differ by less than this share of their own contrast, by
 # less than this many levels at every pixel, and by much less than the images at hand usually do.
 # The last rule keeps apart the pictures of a fixed camera, which all look alike.
@@ -30,122 +31,131 @@ _SHARE_OF_USUAL = 0.3
 # brightness better than colour, so these many levels of each pass if the patterns are alike.
 _JPEG_BRIGHTNESS, _JPEG_COLOUR = 1.2, 6
 _LEAST_CORRELATION = 0.8
-# Short vectors, such as a table's rows, can be equal by chance.
+# Short vectors, such as a table's rows, can be equal or close by chance.
 _FEWEST_FEATURES = 32
 _BLOCK = 256
 
-THUMBNAILS = Embedder(
-    "thumbnails",
-    f"thumbnails of {SIDE} pixels",
-    lambda image: np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BICUBIC)),
-    lambda pixels: pixels.reshape(len(pixels), -1),
-)
+# A few examples are relatives if they are this much nearer to each other than to the rest of their
+# class: by the squared distance of their features, or by how badly their thumbnails overlap.
+# benchmarks/accuracy/practitioner_related.py shows what these find on the tuning sets.
+_FEATURE_GAP, _OVERLAP_GAP = 0.35, 0.55
+# A whole class can be one burst. Its images then overlap this much better than any other class's.
+_SHARE_OF_OTHERS = 0.35
+_WORST_OVERLAP = 0.25
+# The thumbnails of so many nearest examples are tried: of the same class, and of other classes.
+_CLASSMATES, _OTHERS = 12, 6
+# A class is searched in parts of this size, and as many examples stand for the other classes.
+_MOST_COMPARED = 2048
 
 
-class Seen(NamedTuple):
-    """Examples' features, and their `THUMBNAILS`. Those have no columns if there were no images."""
-
-    features: np.ndarray
-    thumbnails: np.ndarray
-
-    @classmethod
-    def of(cls, features: np.ndarray, thumbnails: np.ndarray | None = None) -> "Seen":
-        """From features and, if there are images, what `THUMBNAILS` gives for them."""
-        thumbnails = features[:, :0] if thumbnails is None else thumbnails
-        return cls(features, thumbnails.astype(np.uint8))
-
-    def rows(self, chosen: np.ndarray) -> "Seen":
-        """Some of the examples."""
-        return Seen(self.features[chosen], self.thumbnails[chosen])
-
-    def then(self, other: "Seen") -> "Seen":
-        """These and then the others. A missing thumbnail is black, and matches none."""
-        if not len(self.features) or not len(other.features):
-            return self if len(self.features) else other
-        width = max(self.thumbnails.shape[1], other.thumbnails.shape[1])
-        small = [np.pad(x, ((0, 0), (0, width - x.shape[1]))) for _, x in (self, other)]
-        return Seen(np.concatenate([self.features, other.features]), np.concatenate(small))
+def have_same(examples: Seen, others: Seen) -> np.ndarray:
+    """Whether each example is the very same as one of the others."""
+    return _marked(len(examples.features), _same(examples, others))
 
 
-NOTHING = Seen.of(np.zeros((0, 0), np.float32))
-
-
-def features_of(embedder: Embedder | None, examples: Any) -> Any:
-    """The embedder's features of the examples, or with none the examples themselves."""
-    if embedder:
-        return embed_inputs(embedder, examples)
-    return without_pooled_axes(examples) if isinstance(examples, np.ndarray) else examples
-
-
-def see(embedder: Embedder | None, examples: Any) -> Seen:
-    """The examples' features, and their thumbnails if they are images."""
-    if not embedder:
-        return Seen.of(np.asarray(features_of(None, examples), np.float32))
-    listed = rereadable(examples)
-    features = embed_inputs(embedder, listed)
-    return Seen.of(features, embed_inputs(THUMBNAILS, listed) if are_images(listed) else None)
-
-
-def describe_copies(copies: np.ndarray, labels: np.ndarray, names: Sequence[object]) -> list[str]:
-    """Sentences on the copies among labelled examples. `names` are those of the last examples."""
-    called = [*(f"example {row}" for row in range(len(labels) - len(names))), *names]
-    counting = originals(np.unique(labels, return_inverse=True)[1], copies)
-    found = []
-    repeats = np.flatnonzero(~counting)
-    if len(repeats):
-        found.append(
-            f"The support has {counted(len(repeats), 'duplicate', ',')}: {called[repeats[0]]} is a "
-            f"copy of {called[copies[repeats[0]]]}. Copies count once, and are held out together."
-        )
-    clashes = np.flatnonzero(counting & (labels != labels[copies]))
-    for row in clashes[:MOST_NAMED]:
-        found.append(
-            f"One image is in two classes: {called[copies[row]]} is {labels[copies[row]]}, and "
-            f"{called[row]} is {labels[row]}. Remove the wrong one."
-        )
-    if len(clashes) > MOST_NAMED:
-        found.append(f"{len(clashes) - MOST_NAMED:,} more images are in two classes.")
-    return found
-
-
-def find_copies(examples: Seen) -> np.ndarray:
-    """For each example, the number of the first that it is a copy of, or else its own."""
-    count = len(examples.features)
-    if not count:
-        return np.zeros(0, int)
-    pairs = _pairs(examples, examples)
-    _, groups = connected_components(coo_array((np.ones(len(pairs)), pairs.T), (count, count)))
-    return np.unique(groups, return_index=True)[1][groups]
-
-
-def are_among(examples: Seen, others: Seen) -> np.ndarray:
+def have_copies(examples: Seen, others: Seen) -> np.ndarray:
     """Whether each example is one of the others, or a copy of one."""
-    return np.isin(np.arange(len(examples.features)), _pairs(examples, others)[:, 0])
+    return _marked(len(examples.features), _copies(examples, others))
 
 
-def _pairs(examples: Seen, others: Seen) -> np.ndarray:
-    pairs = []
-    if examples.thumbnails.size or examples.features.shape[1] >= _FEWEST_FEATURES:
-        known = {row.tobytes(): index for index, row in enumerate(others.features)}
-        found = (known.get(row.tobytes()) for row in examples.features)
-        pairs += [(index, other) for index, other in enumerate(found) if other is not None]
-    if examples.thumbnails.size and others.thumbnails.size:
-        columns = others.thumbnails.astype(np.float32) - 128
-        patterns = _brightness(columns)
-        for start in range(0, len(examples.thumbnails), _BLOCK):
-            rows = examples.thumbnails[start : start + _BLOCK].astype(np.float32) - 128
-            gaps, own = _gaps(rows, columns), _brightness(rows)
-            contrast = rows.reshape(len(rows), -1, 3).std(1).mean(1, keepdims=True)
-            usual = np.quantile(gaps, 0.75, axis=1, method="higher", keepdims=True)
-            faint = (gaps < _JPEG_COLOUR) & (_gaps(own, patterns) < _JPEG_BRIGHTNESS)
-            faint &= unit_rows(own) @ unit_rows(patterns).T > _LEAST_CORRELATION
-            close = faint | (gaps < _SHARE_OF_CONTRAST * contrast)
-            pairs += [
-                (start + row, column)
-                for row, column in np.argwhere(close & (gaps < _SHARE_OF_USUAL * usual))
-                if np.abs(rows[row] - columns[column]).max() < _MOST_LEVELS
-            ]
-    return np.array(pairs, int).reshape(-1, 2)
+def find_copies(examples: Seen, *known: np.ndarray) -> np.ndarray:
+    """For each example, the number of the first that it is a copy of, or else its own.
+
+    Examples that have the same number in a `known` array are copies too. It may stop short.
+    """
+    return _grouped(len(examples.features), _copies(examples, examples), known)
+
+
+def find_relatives(examples: Seen, labels: np.ndarray, *known: np.ndarray) -> np.ndarray:
+    """As `find_copies`, for relatives. Only those in one class could vouch for each other."""
+    pairs = list(_equal(examples.origins.tolist(), examples.origins.tolist()))
+    for label in np.unique(labels):
+        members, others = np.flatnonzero(labels == label), np.flatnonzero(labels != label)
+        others = others[:: len(others) // _MOST_COMPARED + 1]
+        for rows in np.array_split(members, len(members) // _MOST_COMPARED + 1):
+            if len(rows) > 1:
+                pairs += _relatives(examples, rows, others)
+    return _grouped(len(labels), pairs, known)
+
+
+def _marked(count: int, pairs: Iterable[Pair]) -> np.ndarray:
+    marked = np.zeros(count, bool)
+    marked[[row for row, _ in pairs]] = True
+    return marked
+
+
+def _grouped(count: int, pairs: Iterable[Pair], known: Iterable[np.ndarray]) -> np.ndarray:
+    links = list(pairs)
+    for numbers in known:
+        links += enumerate(_first_with_each(numbers))
+    ends = np.array(links, int).reshape(-1, 2).T
+    _, groups = connected_components(coo_array((np.ones(len(links)), ends), (count, count)))
+    return _first_with_each(groups)
+
+
+def _first_with_each(numbers: np.ndarray) -> np.ndarray:
+    _, first, places = np.unique(numbers, return_index=True, return_inverse=True)
+    return first[places]
+
+
+def _equal(keys: Iterable[Any], others: Iterable[Any]) -> Iterator[Pair]:
+    """Pairs each key with one of the others that equals it. An empty key equals none."""
+    places = {key: place for place, key in enumerate(others) if key}
+    return ((row, places[key]) for row, key in enumerate(keys) if key in places)
+
+
+def _same(examples: Seen, others: Seen) -> Iterator[Pair]:
+    yield from _equal(examples.digests.tolist(), others.digests.tolist())
+    for row, other in _equal(_stand_ins(examples), _stand_ins(others)):
+        if not (examples.digests[row] and others.digests[other]):
+            yield row, other
+
+
+def _stand_ins(examples: Seen) -> Iterator[bytes]:
+    """What tells examples apart where one has no digest: its sketch, or else its features."""
+    for features, sums in zip(examples.features, examples.sketches, strict=True):
+        if sums.any():
+            yield sums.tobytes()
+        else:
+            yield features.tobytes() if len(features) >= _FEWEST_FEATURES else b""
+
+
+def _copies(examples: Seen, others: Seen) -> Iterator[Pair]:
+    yield from _same(examples, others)
+    if not examples.thumbnails.size or not len(others.features):
+        return
+    has_thumbnail = others.thumbnails.any(axis=1)
+    pictured, sketched = np.flatnonzero(has_thumbnail), np.flatnonzero(~has_thumbnail)
+    columns = others.thumbnails[pictured].astype(np.float32) - 128
+    for start in range(0, len(examples.features), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        rows = examples.thumbnails[block].astype(np.float32) - 128
+        contrast = rows.reshape(len(rows), -1, 3).std(1).mean(1, keepdims=True)
+        if len(pictured):
+            for row, column in _alike(rows, columns, contrast):
+                yield start + row, pictured[column]
+        if len(sketched):
+            # A sketch gives a gap only roughly, so it must pass with room to spare.
+            sums = examples.sketches[block].astype(float), others.sketches[sketched].astype(float)
+            gaps = _gaps(*sums) / np.sqrt(LEVELS)
+            for row, column in np.argwhere(
+                _rare(gaps) & (2 * gaps < _SHARE_OF_CONTRAST * contrast)
+            ):
+                yield start + row, sketched[column]
+
+
+def _alike(rows: np.ndarray, columns: np.ndarray, contrast: np.ndarray) -> Iterator[Pair]:
+    gaps, own, patterns = _gaps(rows, columns), _brightness(rows), _brightness(columns)
+    faint = (gaps < _JPEG_COLOUR) & (_gaps(own, patterns) < _JPEG_BRIGHTNESS)
+    faint &= unit_rows(own) @ unit_rows(patterns).T > _LEAST_CORRELATION
+    close = faint | (gaps < _SHARE_OF_CONTRAST * contrast)
+    for row, column in np.argwhere(close & _rare(gaps)):
+        if np.abs(rows[row] - columns[column]).max() < _MOST_LEVELS:
+            yield row, column
+
+
+def _rare(gaps: np.ndarray) -> np.ndarray:
+    return gaps < _SHARE_OF_USUAL * np.quantile(gaps, 0.75, axis=1, method="higher", keepdims=True)
 
 
 def _gaps(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -159,3 +169,36 @@ def _brightness(thumbnails: np.ndarray) -> np.ndarray:
     blocks = thumbnails.reshape(-1, SIDE // 2, 2, SIDE // 2, 2, 3).mean((2, 4))
     levels = blocks.reshape(len(blocks), -1, 3) @ np.array([0.299, 0.587, 0.114], np.float32)
     return levels - levels.mean(1, keepdims=True)
+
+
+def _relatives(examples: Seen, rows: np.ndarray, others: np.ndarray) -> Iterator[Pair]:
+    """The related pairs among some `rows` of one class. `others` are of other classes."""
+    centre = examples.features[rows].mean(0, dtype=float)
+    points = examples.features[rows] - centre
+    distances = _gaps(points, points) ** 2
+    np.fill_diagonal(distances, np.inf)
+    if points.shape[1] >= _FEWEST_FEATURES:
+        near = np.array([_before_a_gap(each, _FEATURE_GAP, len(rows)) for each in distances])
+        yield from map(tuple, rows[np.argwhere(near & near.T)])
+    if not examples.thumbnails.size:
+        return
+    to_others = _gaps(points.astype(np.float32), examples.features[others] - np.float32(centre))
+    for place in np.flatnonzero(examples.thumbnails[rows].any(axis=1)):
+        classmates = rows[np.argsort(distances[place])[:-1][:_CLASSMATES]]
+        strangers = others[np.argsort(to_others[place])[:_OTHERS]]
+        candidates = examples.thumbnails[np.concatenate([classmates, strangers])]
+        misfits = overlap.misfits(examples.thumbnails[rows[place]], candidates)
+        own, theirs = np.split(misfits, [len(classmates)])
+        close = _before_a_gap(own, _OVERLAP_GAP, len(rows))
+        close |= own < _SHARE_OF_OTHERS * theirs.min(initial=1)
+        yield from ((rows[place], other) for other in classmates[close & (own < _WORST_OVERLAP)])
+
+
+def _before_a_gap(distances: np.ndarray, gap: float, class_size: int) -> np.ndarray:
+    """Marks the distances up to the last that is less than `gap` times the next.
+
+    Past two thirds of a class, a gap more likely sets apart a stray than a group of relatives.
+    """
+    rising = np.sort(distances)[: 2 * class_size // 3]
+    before = rising[:-1][rising[:-1] < gap * rising[1:]]
+    return distances <= before.max(initial=-1)

@@ -1,29 +1,44 @@
 """A labeller as one safetensors file, or as a folder that holds its encoders too.
 
 The file's metadata entry `protodiff` has the settings as JSON. Its arrays are the examples, the
-names' vectors, and under `fitted/` the method's own.
+names' vectors, and under `fitted/` the method's own. No thumbnail or file name is among them. The
+entry `checksum` is the SHA-256 of the whole file, with zeros in the place of that entry's value.
 """
 
+import contextlib
+import filecmp
+import hashlib
+import itertools
 import json
+import logging
 import os
 import shutil
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from protodiff_jax import older_formats
-from protodiff_jax.buckets import absolute, as_path, is_remote
-from protodiff_jax.errors import UserError
-from protodiff_jax.files import atomic_path, check_format
+from protodiff_jax.buckets import absolute, as_path, is_remote, local_copy
+from protodiff_jax.errors import UserError, counted
+from protodiff_jax.files import (
+    atomic_path,
+    check_format,
+    check_writable,
+    holds_something,
+    state_path,
+)
 from protodiff_jax.hub import download, resnet12
 from protodiff_jax.hub.names import absolute_name, ending, moved_name, parse_name, split_name
 from protodiff_jax.labelling.class_names import Naming
 from protodiff_jax.labelling.labeller import Labeller, Name, trained_methods
-from protodiff_jax.labelling.related import Seen
+from protodiff_jax.labelling.related import have_same
+from protodiff_jax.labelling.seen import Seen, sketch
 from protodiff_jax.methods.calibration import Review
 
 FORMAT = 3
@@ -32,7 +47,11 @@ _SETTINGS = (
     *("method", "encoder", "workdir", "names", "prompt"),
     *("fitted_method", "fingerprint", "feature_names", "temperature", "notices"),
 )
-_ARRAYS = ("labels", "copies", "unlabelled")
+_ARRAYS = ("labels", "copies", "relatives", "unlabelled")
+_MARKS = ("digests", "sketches", "origins", "guessed")
+_BLANK_CHECKSUM = "0" * 64
+
+logger = logging.getLogger(__name__)
 
 
 def to_bytes(labeller: Labeller, **more: Any) -> bytes:
@@ -40,7 +59,8 @@ def to_bytes(labeller: Labeller, **more: Any) -> bytes:
     settings = {key: getattr(labeller, key) for key in _SETTINGS} | more
     settings |= {"format": FORMAT, "review": labeller.review, "naming": None}
     settings |= {"classes": labeller.classes.tolist(), "classes_dtype": labeller.classes.dtype.str}
-    arrays = {key: getattr(labeller, key) for key in _ARRAYS} | labeller.support._asdict()
+    arrays = {key: getattr(labeller, key) for key in _ARRAYS}
+    arrays |= {key: getattr(labeller.support, key) for key in ("features", *_MARKS)}
     if naming := labeller.naming:
         settings["naming"] = {"start": naming.start, "weight": naming.weight}
         arrays |= {"name_vectors": naming.vectors, "name_centre": naming.centre}
@@ -48,33 +68,56 @@ def to_bytes(labeller: Labeller, **more: Any) -> bytes:
     if labeller.fitted and labeller.workdir is None:
         arrays |= {f"fitted/{key}": array for key, array in labeller.fitted.items()}
     arrays = {key: np.array(array, order="C") for key, array in arrays.items()}
-    return safetensors.numpy.save(arrays, {"protodiff": json.dumps(settings, default=os.fspath)})
+    metadata = {"protodiff": json.dumps(settings, default=os.fspath), "checksum": _BLANK_CHECKSUM}
+    blank = safetensors.numpy.save(arrays, metadata)
+    return _with_checksum(blank, _BLANK_CHECKSUM, hashlib.sha256(blank).hexdigest())
+
+
+def _with_checksum(stored: bytes, old: str, new: str) -> bytes:
+    return stored.replace(f'"checksum":"{old}"'.encode(), f'"checksum":"{new}"'.encode(), 1)
 
 
 def from_bytes(
     stored: bytes, path: Name, encoder: Name | None = None, workdir: Name | None = None
 ) -> Labeller:
     """The labeller in the bytes of `path`. `encoder` and `workdir` say where those have moved."""
-    try:
-        arrays = safetensors.numpy.load(stored)
-        # The library gives the metadata of files only. The header's length comes before it.
-        header = json.loads(stored[8 : 8 + int.from_bytes(stored[:8], "little")])
-        settings = json.loads(header.get("__metadata__", {}).get("protodiff", "{}"))
-        check_format(settings.get("format"), FORMAT, path)
+    with _reading(path):
+        settings, arrays = _parsed(stored, path)
         settings["workdir"] = workdir or settings["workdir"]
         if bundled := settings.get("bundled"):
             settings["encoder"] = _beside(as_path(path), bundled)
         if encoder:
             settings["encoder"] = moved_name(settings["encoder"] or str(encoder), encoder)
         trained = trained_methods(settings["encoder"], settings["workdir"])
-        labeller = _assembled(*older_formats.classifier(settings, arrays, trained))
+        labeller = _assembled(*older_formats.classifier(settings, arrays, trained, sketch))
+    return labeller if labeller.fitted else labeller.refitted()
+
+
+@contextlib.contextmanager
+def _reading(path: Name) -> Iterator[None]:
+    try:
+        yield
     except UserError:
         raise
     except (safetensors.SafetensorError, ValueError, TypeError, LookupError) as error:
         raise UserError(
-            f"{path} is not a saved classifier, or is damaged ({error}). Fit and save it again."
+            f"{path} is not a saved classifier, or is damaged ({error}). Restore it from a copy, "
+            "or fit it again."
         ) from error
-    return labeller if labeller.fitted else labeller.refitted()
+
+
+def _parsed(stored: bytes, path: Name) -> tuple[dict[str, Any], dict[str, Any]]:
+    arrays = safetensors.numpy.load(stored)
+    # The library gives the metadata of files only. The header's length comes before it.
+    header = json.loads(stored[8 : 8 + int.from_bytes(stored[:8], "little")])
+    metadata = header.get("__metadata__", {})
+    settings = json.loads(metadata.get("protodiff", "{}"))
+    check_format(settings.get("format"), FORMAT, path)
+    if "checksum" in metadata or settings["format"] == FORMAT:
+        blank = _with_checksum(stored, metadata["checksum"], _BLANK_CHECKSUM)
+        if hashlib.sha256(blank).hexdigest() != metadata["checksum"]:
+            raise ValueError("its checksum does not match")
+    return settings, arrays
 
 
 def _assembled(settings: dict[str, Any], arrays: dict[str, Any]) -> Labeller:
@@ -89,7 +132,7 @@ def _assembled(settings: dict[str, Any], arrays: dict[str, Any]) -> Labeller:
         **{key: settings[key] for key in _SETTINGS},
         **{key: arrays[key] for key in _ARRAYS},
         classes=np.array(settings["classes"], settings["classes_dtype"]),
-        support=Seen(*(arrays[key] for key in Seen._fields)),
+        support=Seen.of(arrays["features"])._replace(**{key: arrays[key] for key in _MARKS}),
         naming=naming,
         fitted={key.removeprefix("fitted/"): array for key, array in fitted.items()},
         review=review,
@@ -100,53 +143,132 @@ def _beside(file: Path, bundled: list[str]) -> str:
     """The name of the encoders that were exported with a file."""
     if is_remote(file):
         raise UserError(f"{file.parent} holds an encoder. Copy that folder to a disk first.")
+    folder = file.resolve().parent
     return "+".join(
-        part if parse_name(part)[0] in resnet12.SHIPPED else absolute(file.parent / part)
-        for part in bundled
+        part if parse_name(part)[0] in resnet12.SHIPPED else str(folder / part) for part in bundled
     )
+
+
+def file_of(path: Name) -> Path:
+    """The file that a path means: itself, or the classifier in a folder that `export` wrote."""
+    exported = as_path(path) / IN_FOLDER
+    return exported if exported.is_file() else as_path(path)
 
 
 def load(path: Name, encoder: Name | None = None, workdir: Name | None = None) -> Labeller:
     """Reads what `save` or `export` wrote, and checks that its encoder is at hand."""
-    file = as_path(path)
-    if file.is_dir():
-        file = file / IN_FOLDER
+    file = file_of(path)
     if not file.is_file():
-        raise UserError(f"{file} does not exist. Give a classifier that was saved or exported.")
+        absent = file / IN_FOLDER if file.is_dir() else file
+        raise UserError(f"{absent} does not exist. Give a classifier that was saved or exported.")
     labeller = from_bytes(file.read_bytes(), file, encoder, workdir)
     labeller.open()
     return labeller
 
 
-def save(labeller: Labeller, path: Name, **more: Any) -> None:
-    """Writes a file that opens from any working directory."""
-    if labeller.encoder is not None:
-        labeller = replace(labeller, encoder=absolute_name(labeller.encoder))
-    if labeller.workdir is not None:
-        labeller = replace(labeller, workdir=absolute(labeller.workdir))
-    with atomic_path(path) as scratch:
-        scratch.write_bytes(to_bytes(labeller, **more))
+@contextlib.contextmanager
+def locked(file: Path) -> Iterator[None]:
+    """Makes this user's other runs wait, from reading a classifier to replacing it.
+
+    A run on another machine does not wait, but `check_keeps` refuses the later of the two.
+    """
+    name = hashlib.sha256(os.fsencode(os.path.realpath(file))).hexdigest()
+    lock = filelock.FileLock(state_path("locks", name))
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        logger.info("Waiting for another run that is saving %s.", file)
+        lock.acquire()
+    except OSError:  # There is nowhere to keep a lock.
+        pass
+    try:
+        yield
+    finally:
+        lock.release()
 
 
-def export(labeller: Labeller, folder: Name) -> None:
-    """Writes a folder with the labeller and its encoders' files, which `load` opens anywhere."""
+def check_replaceable(file: Path) -> Labeller | None:
+    """Refuses a file that is no saved classifier. Returns the one that is there, not fitted."""
+    check_writable(file)
+    if not holds_something(file):
+        return None
+    try:
+        with _reading(file):
+            settings, arrays = _parsed(file.read_bytes(), file)
+            return _assembled(*older_formats.classifier(settings, arrays, {}, sketch))
+    except UserError as error:
+        raise UserError(
+            f"{file} is not a classifier that this release can read, and would be lost. Give "
+            "another name, or add --overwrite (in Python, overwrite=True) to replace it."
+        ) from error
+
+
+def check_keeps(labeller: Labeller, file: Path) -> None:
+    """Refuses to replace a classifier that has examples or classes which this labeller lacks."""
+    earlier = check_replaceable(file)
+    if earlier is None:
+        return
+    examples = int((~have_same(earlier.support, labeller.support)).sum())
+    classes = set(np.delete(earlier.classes, earlier.shown)) - set(labeller.classes)
+    if examples or classes:
+        lost = counted(examples, "example", ",") if examples else counted(len(classes), "class")
+        raise UserError(
+            f"{file} has {lost} that would be lost. To add to it, run predict with it as --model. "
+            "Or give another name, or add --overwrite to replace it."
+        )
+
+
+def save(labeller: Labeller, file: Path) -> None:
+    """Writes a file that opens from any working directory. In an export, that stays whole."""
+    folder = file.parent if is_remote(file) else Path(os.path.realpath(file)).parent
+    is_export = (folder / IN_FOLDER).is_file() and (folder / "encoders").is_dir()
+    if is_export and labeller.workdir is None:
+        export(labeller, folder / Path(os.path.realpath(file)).name)
+    else:
+        _write(labeller, file)
+
+
+def export(labeller: Labeller, file: Path) -> None:
+    """Writes a file, and beside it its encoders' files, so that their folder opens anywhere."""
     if labeller.workdir is not None:
         raise UserError(
             f"This classifier's encoder is in the workdir {labeller.workdir}. Copy that "
             "folder along with the saved classifier, and give its new place as the workdir."
         )
-    folder, bundled = as_path(folder), []
-    for part in split_name(labeller.encoder) if labeller.encoder else []:
-        name = parse_name(part)[0]
-        if name in resnet12.SHIPPED:
-            bundled.append(part)
-            continue
-        place = Path("encoders", str(len(bundled) + 1), Path(name).name)
-        files = {place: Path(name)}
-        if not resnet12.is_named(name):
-            files = {place / file.name: file for file in download.model_files(name)}
-        for target, file in files.items():
-            with atomic_path(folder / target) as scratch:
-                shutil.copyfile(file, scratch)
-        bundled.append(place.as_posix() + ending(part))
-    save(labeller, folder / IN_FOLDER, bundled=bundled)
+    parts = split_name(labeller.encoder) if labeller.encoder else []
+    _write(labeller, file, bundled=[_bundle(part, file.parent) for part in parts])
+
+
+def _bundle(part: str, folder: Path) -> str:
+    """Copies an encoder's files into the folder, unless they are there. Returns its new name."""
+    name = parse_name(part)[0]
+    if name in resnet12.SHIPPED:
+        return part
+    if resnet12.is_named(name):
+        files = {Path(Path(name).name): Path(name)}
+    else:
+        files = {Path(Path(name).name, file.name): file for file in download.model_files(name)}
+    # Other files are never replaced: the classifier that is there needs them until it is, too.
+    for number in itertools.count(1):
+        place = Path("encoders", str(number))
+        present = [each for each in files if (folder / place / each).exists()]
+        if all(_equal_files(files[each], folder / place / each) for each in present):
+            break
+    for each in files.keys() - present:
+        with atomic_path(folder / place / each) as scratch:
+            shutil.copyfile(files[each], scratch)
+    return (place / Path(name).name).as_posix() + ending(part)
+
+
+def _equal_files(source: Path, target: Path) -> bool:
+    with local_copy(target) as local:
+        return filecmp.cmp(source, local)
+
+
+def _write(labeller: Labeller, file: Path, **more: Any) -> None:
+    if labeller.encoder is not None:
+        labeller = replace(labeller, encoder=absolute_name(labeller.encoder))
+    if labeller.workdir is not None:
+        labeller = replace(labeller, workdir=absolute(labeller.workdir))
+    with atomic_path(file) as scratch:
+        scratch.write_bytes(to_bytes(labeller, **more))

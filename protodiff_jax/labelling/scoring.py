@@ -1,12 +1,13 @@
 """Labels beside the true ones: accuracy, the worst classes and the confusions."""
 
-import hashlib
 import os
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from protodiff_jax.data.folders import order_classes
+from protodiff_jax.data.images import digest
 from protodiff_jax.errors import counted
 
 _LISTED = 5
@@ -16,17 +17,29 @@ MOST_IN_MATRIX = 40
 Tally = Counter[tuple[str, str]]
 
 
-def match_truth(queries: Sequence[Path], truth: Mapping[Path, str]) -> dict[Path, str]:
-    """The true label of each query that has one: it is the same file, or has the same bytes."""
-    labels = {os.path.realpath(file): label for file, label in truth.items()}
-    real = {query: os.path.realpath(query) for query in queries}
-    found = {query: labels[file] for query, file in real.items() if file in labels}
-    others = labels.keys() - real.values()
-    if others and len(found) < len(queries):
-        by_content = {_digest(file): labels[file] for file in sorted(others)}
-        rest = {query: _digest(real[query]) for query in queries if query not in found}
-        found |= {query: by_content[key] for query, key in rest.items() if key in by_content}
-    return found
+class Truth(NamedTuple):
+    """The queries' true labels, and how many images the truth lists that cannot be scored."""
+
+    labels: dict[Path, str]
+    guesses: int
+    not_queries: int
+
+
+def match_truth(
+    queries: Sequence[Path], listed: Mapping[Path, str], guesses: Collection[Path]
+) -> Truth:
+    """A query has the label of the same file, or of one with the same bytes. A guess is none."""
+    labels = {
+        os.path.realpath(file): label for file, label in listed.items() if file not in guesses
+    }
+    files = {query: os.path.realpath(query) for query in queries}
+    others = labels.keys() - files.values()
+    unlisted = [query for query, file in files.items() if file not in labels]
+    if others and unlisted:
+        by_content = {_content(file): file for file in sorted(others)}
+        files |= {query: by_content.get(_content(query), "") for query in unlisted}
+    found = {query: labels[file] for query, file in files.items() if file in labels}
+    return Truth(found, len(guesses), len(labels.keys() - files.values()))
 
 
 def interval(right: int, count: int) -> tuple[float, float]:
@@ -41,15 +54,18 @@ def interval(right: int, count: int) -> tuple[float, float]:
     return float(100 * low), float(100 * high)
 
 
-def describe(tally: Tally, classes: Collection[str]) -> list[str]:
-    """Sentences on the accuracy, and on where it is lost."""
+def describe(tally: Tally, classes: Collection[str], left_out: int) -> list[str]:
+    """Sentences on the accuracy, and on where it is lost. It leaves out so many of the truth's."""
     count, sizes = tally.total(), Counter(true for true, _ in tally.elements())
     right = sum(tally[name, name] for name in sizes)
     low, high = interval(right, count)
-    lines = [
+    headline = (
         f"Accuracy: {100 * right / count:.1f}% on {counted(count, 'image', ',')} "
-        f"(95% interval {low:.1f} to {high:.1f})."
-    ]
+        f"(95% interval {low:.1f} to {high:.1f})"
+    )
+    if left_out:
+        headline += f", leaving out {left_out:,} that the truth lists"
+    lines = [f"{headline}."]
     shares = {name: tally[name, name] / size for name, size in sorted(sizes.items())}
     if worst := [name for name in sorted(shares, key=shares.__getitem__) if shares[name] < 1]:
         listed = (
@@ -75,9 +91,8 @@ def matrix(tally: Tally) -> tuple[list[str], list[list[int]]]:
     return classes, [[tally[true, given] for given in classes] for true in classes]
 
 
-def _digest(file: str) -> bytes | str:
+def _content(file: str | Path) -> object:
     try:
-        with open(file, "rb") as opened:
-            return hashlib.file_digest(opened, "sha256").digest()
-    except OSError:
+        return digest(Path(file))
+    except OSError:  # It then equals no other file.
         return file

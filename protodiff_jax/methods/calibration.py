@@ -33,7 +33,7 @@ class Review(NamedTuple):
       accuracy: on those, in %.
       suspects: pairs of an example and the class that suits it far better, worst first.
       temperature: the divisor that calibrates the held-out logits.
-      one_at_a_time: whether each was held out alone, and not in a fold.
+      one_at_a_time: whether each was held out with its group alone, and not in a fold.
       cut_short: whether the task was too large for every fold to be fitted.
     """
 
@@ -45,15 +45,19 @@ class Review(NamedTuple):
     cut_short: bool = False
 
 
-def review(method: Method, task: Any, copies: np.ndarray, prior: np.ndarray) -> Review | None:
-    """Holds out each example of a task of NumPy arrays; None if no class can spare one.
+def review(method: Method, task: Any, groups: np.ndarray, prior: np.ndarray) -> Review | None:
+    """Holds out each example of a task of NumPy arrays, with the others of its group.
 
+    There is no review if that is not possible for most of those whose class has another example.
     `prior` has logits for the support from other evidence. They are added after the temperature.
     """
-    labels, counted = task.support_labels, task.support_mask
+    labels, counted, folds = task.support_labels, task.support_mask, _folds(task, groups)
+    not_alone = counted & (np.bincount(labels, counted)[labels] > 1)
+    if 2 * (counted & (folds >= 0)).sum() < not_alone.sum():
+        return None
     batches = (
         (rows[counted[rows]], logits[counted[rows]])
-        for rows, logits in held_out(method, task, copies)
+        for rows, logits in held_out(method, task, groups)
     )
     sample: list[tuple[np.ndarray, np.ndarray]] = []
     for batch in batches:
@@ -63,7 +67,8 @@ def review(method: Method, task: Any, copies: np.ndarray, prior: np.ndarray) -> 
     if not sample:
         return None
     rows, logits = map(np.concatenate, zip(*sample, strict=True))
-    temperature = fit_temperature(logits, labels[rows], prior[rows])
+    weights = 1 / np.bincount(groups, counted)[groups[rows]]  # A group is one piece of evidence.
+    temperature = fit_temperature(logits, labels[rows], prior[rows], weights)
 
     likeliest, shortfalls = np.full(len(labels), -1), np.zeros(len(labels))
     for rows, logits in itertools.chain(sample, batches):
@@ -77,16 +82,16 @@ def review(method: Method, task: Any, copies: np.ndarray, prior: np.ndarray) -> 
         accuracy=float(100 * (likeliest == labels)[scored].mean()),
         suspects=[(int(row), int(likeliest[row])) for row in worst],
         temperature=temperature,
-        one_at_a_time=bool(not len(task.unlabelled) and counted.sum() <= LEAVE_ONE_OUT_LIMIT),
-        cut_short=bool(_folds(task, copies).max() >= _most_folds(task)),
+        one_at_a_time=not len(task.unlabelled) and len(set(groups)) <= LEAVE_ONE_OUT_LIMIT,
+        cut_short=bool(folds.max() >= _most_folds(task)),
     )
 
 
 def held_out(
-    method: Method, task: Any, copies: np.ndarray | None = None
+    method: Method, task: Any, groups: np.ndarray | None = None
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yields support examples' numbers, and the method's logits from a fit that left them out."""
-    folds = _folds(task, copies)
+    folds = _folds(task, groups)
     for fold in range(min(folds.max() + 1, _most_folds(task))):
         fitted = method.fit_one(task._replace(support_mask=task.support_mask & (folds != fold)))
         rows = np.flatnonzero(folds == fold)
@@ -95,8 +100,8 @@ def held_out(
             yield batch, method.logits(fitted, task.support[batch])
 
 
-def _folds(task: Any, copies: np.ndarray | None) -> np.ndarray:
-    return assign_folds(task.support, task.support_labels, copies, len(task.unlabelled) > 0)
+def _folds(task: Any, groups: np.ndarray | None) -> np.ndarray:
+    return assign_folds(task.support, task.support_labels, groups, len(task.unlabelled) > 0)
 
 
 def _most_folds(task: Any) -> int:
@@ -106,23 +111,23 @@ def _most_folds(task: Any) -> int:
     return max(_MOST_REVIEWING // work, 1)
 
 
-def originals(labels: np.ndarray, copies: np.ndarray) -> np.ndarray:
-    """Marks the first example of each group of copies, once for every class that it is in."""
-    first = np.unique(np.stack([copies, labels]), axis=1, return_index=True)[1]
+def originals(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Marks the first example of each group, once for every class that it is in."""
+    first = np.unique(np.stack([groups, labels]), axis=1, return_index=True)[1]
     return np.isin(np.arange(len(labels)), first)
 
 
 def assign_folds(
-    features: np.ndarray, labels: np.ndarray, copies: np.ndarray | None = None, pool: bool = False
+    features: np.ndarray, labels: np.ndarray, groups: np.ndarray | None = None, pool: bool = False
 ) -> np.ndarray:
     """The round in which each example is held out; −1 if its class cannot do without it.
 
     Examples go out one at a time. In a large support, or with a `pool`, each class is dealt into a
     few rounds, and the order in which the examples were given plays no part. Examples that have
-    the same number in `copies` go out together.
+    the same number in `groups` go out together.
     """
-    copies = np.arange(len(labels)) if copies is None else copies
-    _, first, groups = np.unique(copies, return_index=True, return_inverse=True)
+    groups = np.arange(len(labels)) if groups is None else groups
+    _, first, groups = np.unique(groups, return_index=True, return_inverse=True)
     folds, owners = np.arange(len(first)), labels[first]
     if pool or len(first) > LEAVE_ONE_OUT_LIMIT:
         order = np.lexsort((features[first] @ np.cos(np.arange(features.shape[1])), owners))
@@ -136,13 +141,16 @@ def assign_folds(
 
 
 def fit_temperature(
-    logits: np.ndarray, labels: np.ndarray, offsets: np.ndarray | float = 0.0
+    logits: np.ndarray,
+    labels: np.ndarray,
+    offsets: np.ndarray | float = 0.0,
+    weights: np.ndarray | float = 1.0,
 ) -> float:
     """The most probable divisor of held-out logits, under a log-normal prior around 1.
 
     The prior keeps a small support that is all correct from making every answer certain. It is
     twice as wide above 1, so that a hopeless task can flatten its answers. `offsets` are added to
-    the logits after the division.
+    the logits after the division, and `weights` say how much each example counts.
     """
     if not len(labels):
         return 1.0
@@ -152,7 +160,7 @@ def fit_temperature(
         log_chances = log_softmax(logits / np.exp(log_temperature) + offsets, axis=1)
         doubt = TEMPERATURE_DOUBT * (2 if log_temperature > 0 else 1)
         prior = 0.5 * (log_temperature / doubt) ** 2
-        return prior - log_chances[np.arange(len(labels)), labels].sum()
+        return prior - (weights * log_chances[np.arange(len(labels)), labels]).sum()
 
     return float(np.exp(minimize_scalar(surprise, bounds=(-8, 8), method="bounded").x))
 

@@ -8,7 +8,8 @@ from PIL import Image
 from protodiff_jax import UserError
 from protodiff_jax.labelling import choosing
 from protodiff_jax.labelling.choosing import choose
-from protodiff_jax.labelling.related import THUMBNAILS, Seen, find_copies
+from protodiff_jax.labelling.related import find_copies
+from protodiff_jax.labelling.seen import LOOKS, Seen
 from tests.tiny_models import noise
 
 RANDOM = np.random.default_rng(0)
@@ -54,7 +55,8 @@ def test_a_mistake_is_a_clear_error(features, count):
 def test_the_pictures_of_a_fixed_camera_are_not_copies_of_each_other():
     thumbnails = 128 + 90 * noise((1, 1728), 0) + RANDOM.normal(size=(6, 1728)) * 3
     thumbnails[5] = thumbnails[1] + (noise((1728,), 1) > 0.9)
-    assert find_copies(Seen.of(FEATURES[:6], thumbnails)).tolist() == [0, 1, 2, 3, 4, 1]
+    looks = np.hstack([thumbnails, np.eye(6, 8)])
+    assert find_copies(Seen.of(FEATURES[:6], looks)).tolist() == [0, 1, 2, 3, 4, 1]
 
 
 def test_a_faint_picture_is_known_after_jpeg_and_told_from_its_like(tmp_path):
@@ -64,7 +66,7 @@ def test_a_faint_picture_is_known_after_jpeg_and_told_from_its_like(tmp_path):
 
     sea(0).save(tmp_path / "copy.jpg", quality=60)
     images = [sea(0), sea(1), Image.open(tmp_path / "copy.jpg"), sea(2, (99, 99, 50))]
-    thumbnails = np.stack([THUMBNAILS.prepare(image).ravel() for image in images])
+    thumbnails = np.stack([LOOKS.prepare(image) for image in images])
     assert find_copies(Seen.of(FEATURES[:4], thumbnails)).tolist() == [0, 1, 0, 3]
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from protodiff_jax.labelling import labeller
 from protodiff_jax.labelling.labeller import Labeller
-from protodiff_jax.labelling.related import Seen
+from protodiff_jax.labelling.seen import Seen
 from protodiff_jax.methods import calibration
 from protodiff_jax.methods.arrays import numpy_task
 from protodiff_jax.models.names import METHODS

@@ -9,7 +9,7 @@ import pytest
 
 from protodiff_jax import FewShotClassifier, UserError
 from protodiff_jax.hub.embedder import Embedder, TextEncoder
-from protodiff_jax.labelling import class_names, labeller, related
+from protodiff_jax.labelling import class_names, labeller, seen
 from tests.tiny_models import picture, write_model
 
 COLOURS = {"red": "#d33", "green": "#3d3", "blue": "#33d"}
@@ -90,7 +90,7 @@ def test_a_list_of_names_labels_and_is_exported_with_its_text_tower(cli, predict
 def test_joined_encoders_are_surer_where_no_temperature_can_be_fitted(encoder):
     support, labels = [picture(colour) for colour in COLOURS.values()], [0, 1, 2]
     joined = labeller.open_embedder(f"{encoder}+{encoder}@8")
-    features, queries = (related.features_of(joined, each) for each in (support, QUERIES))
+    features, queries = (seen.features_of(joined, each) for each in (support, QUERIES))
     plain = FewShotClassifier().fit(features, labels).predict_proba(queries) ** (5 / 3)
     model = FewShotClassifier(encoder=f"{encoder}+{encoder}@8").fit(support, labels)
     np.testing.assert_allclose(

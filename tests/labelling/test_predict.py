@@ -238,7 +238,8 @@ def test_the_truth_scores_only_what_is_not_in_the_support(predict):
     rows = ["0-8.png,007", "0-9.png,007", "copy.jpg,007", "1-8.png,007", "2-8.png,'=1+1"]
     Path("truth.csv").write_text("\n".join(["path,label", *rows, "2-9.png,other"]))
     assert predict("--truth=truth.csv", "--out=labels.csv")[1].splitlines()[1:] == [
-        "Accuracy: 60.0% on 5 images (95% interval 23.1 to 88.2).",
+        "Accuracy: 60.0% on 5 images (95% interval 23.1 to 88.2), "
+        "leaving out 1 that the truth lists.",
         "Worst classes: other (0 of 1 right), 007 (2 of 3 right).",
         "Commonest confusions: 007 taken for <b>café au lait (1), other taken for =1+1 (1).",
         "The truth has 1 class that the classifier lacks, such as 'other'. "
