@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from protodiff_jax import older_formats
 from protodiff_jax.buckets import as_path
-from protodiff_jax.data.tables import one_spelling
+from protodiff_jax.data.text import one_spelling
 from protodiff_jax.hub import Embedder
 from protodiff_jax.hub.inputs import list_inputs
 from protodiff_jax.labelling import saving

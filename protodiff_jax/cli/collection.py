@@ -41,7 +41,8 @@ def load(arguments: argparse.Namespace, labelled: bool) -> Collection:
         raise UserError("--data is empty. Give a folder of images, a data set or an .npz file.")
     path = user_path(arguments.data)
     if arguments.split:
-        return _from_dataset(arguments, open_dataset(arguments.data))
+        dataset = open_dataset(arguments.data, label_column=arguments.label_column)
+        return _from_dataset(arguments, dataset)
     if path.is_file() and path.suffix.lower() == ".npz":
         return _from_npz(arguments, path)
     if path.is_dir() and any(map(folders.is_image, folders.entries(path))):
@@ -50,7 +51,7 @@ def load(arguments: argparse.Namespace, labelled: bool) -> Collection:
     if has_files and not labelled:
         return _from_files(arguments, path, False)
     try:
-        dataset = open_dataset(arguments.data)
+        dataset = open_dataset(arguments.data, label_column=arguments.label_column)
     except UserError as error:
         if not has_files:
             raise

@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--data", required=True, metavar="PATH", help="a data set, a folder of images or one image"
     )
     parser.add_argument("--splits", metavar="DIR", help="train, val and test lists of classes")
+    parser.add_argument("--label-column", metavar="NAME", help="the header of a table's labels")
     parser.add_argument("--split", metavar="NAME", help="this split only (default: all)")
     parser.add_argument(
         "--out",
@@ -47,7 +48,8 @@ def run(arguments: argparse.Namespace) -> None:
             features, paths = [rows], [*map(str, files)]
             labels = split_names = [""] * len(paths)
         else:
-            splits = open_dataset(arguments.data, arguments.splits).splits
+            column = arguments.label_column
+            splits = open_dataset(arguments.data, arguments.splits, label_column=column).splits
             if arguments.split:
                 splits = {arguments.split: lookup(splits, arguments.split, "split")}
             embedder = load_embedder(arguments)
@@ -72,6 +74,7 @@ def _loose_images(data: str) -> list[Path]:
     """The images of one file or a flat folder; none if `data` has the shape of a data set."""
     from protodiff_jax.data import folders
     from protodiff_jax.data.images import looks_like_image
+    from protodiff_jax.data.label_tables import own_table
 
     if not data:
         return []
@@ -79,4 +82,5 @@ def _loose_images(data: str) -> list[Path]:
     if path.is_file():
         with path.open("rb") as file:
             return [path] if looks_like_image(file.read(16)) else []
-    return folders.list_images(path) if path.is_dir() and not folders.subfolders(path) else []
+    is_flat = path.is_dir() and not folders.subfolders(path) and not own_table(path)
+    return folders.list_images(path) if is_flat else []

@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the flags."""
     parser.add_argument("--data", required=True, help="a folder, a file, tfds:NAME or glyphs")
     parser.add_argument("--splits", help="a folder of train, val and test class lists")
+    parser.add_argument("--label-column", metavar="NAME", help="the header of a table's labels")
     parser.add_argument("--json", action="store_true", help="print JSON, with nothing left out")
     parser.add_argument(
         "--check",
@@ -31,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
     from protodiff_jax.data import open_dataset
     from protodiff_jax.files import printable
 
-    dataset = open_dataset(arguments.data, arguments.splits)
+    dataset = open_dataset(arguments.data, arguments.splits, label_column=arguments.label_column)
     total = sum(len(split.labels) for split in dataset.splits.values())
     checked = arguments.check or total <= _ALWAYS_CHECKED
     if checked:
@@ -52,13 +53,13 @@ def _check_images(dataset: "Dataset") -> None:
     from tqdm import tqdm
 
     faults = []
-    for split in dataset.splits.values():
-        if split.read is not None:
-            for row in tqdm(range(len(split.labels)), f"Checking {split.name}", delay=2):
-                try:
-                    split.read(row)
-                except UserError as fault:
-                    faults.append(str(fault))
+    splits = dataset.splits.values()
+    images = [(x.read, row) for x in splits if x.read for row in range(len(x.labels))]
+    for read, row in tqdm(images, "Checking", unit="image", delay=2, leave=False):
+        try:
+            read(row)
+        except UserError as fault:
+            faults.append(str(fault))
     if faults:
         raise UserError("\n".join([f"Unreadable images: {len(faults)}.", *_first(faults)]))
 

@@ -2,10 +2,13 @@
 
 import contextlib
 import logging
+import os
+import re
 import shutil
 import stat
 import tarfile
 import zipfile
+from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 
 from filelock import FileLock
@@ -22,6 +25,7 @@ MAX_MEMBERS = 2_000_000
 # Past the allowance, an archive may grow by this factor at most. Photographs hardly grow at all.
 MAX_GROWTH = 100
 ALLOWANCE_BYTES = 250 * 10**6
+_THROUGH_ARCHIVE = re.compile(r"\.(zip|tar|t?gz|t?xz|t?bz2)[/\\]", re.IGNORECASE)
 # Bits of a zip member's flags.
 _ENCRYPTED, _UTF_8 = 0x1, 0x800
 
@@ -41,9 +45,29 @@ def check_unpacked_size(path: Path, size: int) -> None:
         )
 
 
+def real_path(path: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    """Where a file is on disk, if its path leads into an archive, as `a.zip/cat/1.jpg` does."""
+    return unpacked(Path(path))[0] if _THROUGH_ARCHIVE.search(os.fspath(path)) else path
+
+
+def unpacked(path: Path) -> tuple[Path, Callable[[str], str]]:
+    """The place on disk for a path that may be an archive or lead into one, and the way back.
+
+    That is a function which makes a file's path, or a message, name the archive and not the cache.
+    """
+    places = (path, *path.parents)
+    archive = next((place for place in places if is_archive(place) and place.is_file()), None)
+    if archive is None:
+        return path, str
+    folder = unpack([archive])
+    return folder / path.relative_to(archive), lambda text: text.replace(str(folder), str(archive))
+
+
 def unpack(archives: list[Path]) -> Path:
     """The folder in the cache that holds these archives' contents."""
     folder = cache_entry("unpacked", f"v1-{files_key(archives)[0]}")
+    if folder.exists():
+        return folder
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             scratch = folder.with_suffix(".partial")

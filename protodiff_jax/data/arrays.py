@@ -40,6 +40,9 @@ def image_array(values: Any, path: Path) -> np.ndarray:
     """Checks that `values` is uint8 `[example, height, width, 3]`."""
     if isinstance(values, list) and all(isinstance(value, np.ndarray) for value in values):
         values = np.stack(values)
+    is_wide = isinstance(values, np.ndarray) and values.dtype.kind in "if" and values.size
+    if is_wide and values.min() >= 0 and 1 < values.max() <= 255:  # Bytes, in a wider type.
+        values = np.rint(values).astype(np.uint8)
     is_bytes = isinstance(values, np.ndarray) and values.dtype == np.uint8
     if not (is_bytes and values.ndim == 4 and values.shape[3] == 3 and values.size):
         raise UserError(f"The images in {path} should be uint8 [example, height, width, 3].")

@@ -1,7 +1,5 @@
 """Lists of the classes in each split: what `--splits` points at."""
 
-import csv
-import itertools
 import json
 import logging
 import re
@@ -10,21 +8,16 @@ from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from protodiff_jax.data.arrays import as_text
+from protodiff_jax.data.columns import LABEL_HEADERS
 from protodiff_jax.data.downloads import reading
 from protodiff_jax.data.examples import HELD_OUT, Parts
 from protodiff_jax.data.folders import files_at
 from protodiff_jax.data.split_names import SPELLINGS, by_split, split_of
-from protodiff_jax.data.tables import (
-    DELIMITERS,
-    LABEL_HEADERS,
-    composed,
-    plain,
-    read_table,
-    read_text,
-)
+from protodiff_jax.data.tables import Header, Row, header_with, read_table
+from protodiff_jax.data.text import composed, plain, read_text
 from protodiff_jax.errors import UserError
 
-_LIST = r"(.*[-_.])?{split}([-_]classes)?\.(txt|csv|tsv|json)"
+_LIST = r"(.*[-_.])?{split}([-_]classes)?\.(txt|csv|tsv|xlsx|json)"
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +47,8 @@ def find_class_lists(path: Path, with_json: bool = True) -> list[ClassLists]:
     folder = path if path.is_dir() else path.parent
     for file in files_at(folder) if folder.is_dir() else []:
         if file.suffix.lower() == ".json" and not _is_file_list(file):
-            sets |= {file: [file]} if with_json else {}
+            if with_json:
+                sets[file] = [file]
         elif split_of(file.name, _LIST):
             prefix = re.sub(r"(?i)[-_.]?[a-z]+([-_]classes)?$", "", file.stem)
             sets.setdefault(folder / prefix, []).append(file)
@@ -76,6 +70,8 @@ def choose_class_lists(path: Path, present: Collection[str], name: str) -> Class
             "each with one class a line."
         )
     fitting = [lists for lists in sets if not lists.absent(present)]
+    # A lone list beside a whole set, such as Ren's `old_train.csv`, is no rival to it.
+    fitting = [lists for lists in fitting if len(lists.classes) > 1] or fitting
     named = [each for each in fitting or sets if plain(name).startswith(plain(each.source.stem))]
     if len(fitting) > 1 and len(named) != 1:
         choices = " or ".join(f"--splits={lists.source}" for lists in fitting)
@@ -91,6 +87,11 @@ def apply_class_lists(parts: Parts, lists: ClassLists) -> Parts:
     result: Parts = {}
     for split, groups in lists.classes.items():
         held_out = lists.novel and split == "test" and HELD_OUT in parts
+        if held_out and not parts[HELD_OUT]:
+            raise UserError(
+                f"The test images of {lists.source} are those in ImageNet's val, which is not "
+                "sorted by class. Move them into a folder for each class, as in train."
+            )
         result[split] = [
             example._replace(group=groups[label] or example.group)
             for source, part in parts.items()
@@ -132,32 +133,55 @@ def _read_set(source: Path, files: list[Path]) -> ClassLists | None:
 
 
 def _is_file_list(path: Path) -> bool:
-    return bool(split_of(path.name, _LIST)) and b'"image_labels"' in path.read_bytes()
+    """Whether a JSON file is one split's own, and not a record of several."""
+    if not split_of(path.name, _LIST):
+        return False
+    raw = path.read_bytes().replace(b"\0", b"")  # Which makes UTF-16 searchable too.
+    return b'"image_labels"' in raw or b'"class_roots"' in raw
 
 
 def _read_file_list(path: Path) -> dict[str, str | None]:
-    """The folders of `image_names`. `label_names` may hold the other splits' classes too."""
-    with reading(path, "a list of image_names and image_labels"):
-        images = json.loads(read_text(path))["image_names"]
-        return {composed(PureWindowsPath(image).parent.name): None for image in images}
+    """The folders of EasyFSL's `class_roots`, or those that hold the `image_names`.
+
+    The files' lists of names may be others than the folders', or hold the other splits' too.
+    """
+    with reading(path, "a list of class_roots or of image_names"):
+        record = json.loads(read_text(path))
+        if "class_roots" in record:
+            folders = [PureWindowsPath(root) for root in record["class_roots"]]
+        else:
+            folders = [PureWindowsPath(image).parent for image in record["image_names"]]
+    return {composed(folder.name): None for folder in folders}
 
 
 def _read_list(path: Path) -> dict[str, str | None]:
     """A class a line; rows of `class,group`; a table's `label` column; or a JSON list of files."""
     if path.suffix.lower() == ".json":
         return _read_file_list(path)
-    lines = [line.strip() for line in read_text(path).splitlines() if line.strip()]
     if path.suffix.lower() == ".txt":
+        lines = [line.strip() for line in read_text(path).splitlines() if line.strip()]
         # Some Omniglot lists name each quarter turn of a character.
         turn = re.compile(r"(?<=character\d\d)/rot\d{3}$")
         return {composed(turn.sub("", line.replace("\\", "/")).rstrip("/")): None for line in lines}
-    if table := read_table(path, LABEL_HEADERS):
-        return {composed(table.values(row)[0]): None for row in table.rows}
-    with reading(path, "a CSV table"):
-        delimiter = max(DELIMITERS, key="".join(lines).count)
-        rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter)]
-    if any(len(row) > 1 and row[1] for row in rows[-1:]):  # Lines above with one cell are titles.
-        rows = list(itertools.dropwhile(lambda row: not any(row[1:]), rows))
-    if any(any(rest) and not name for name, *rest in rows):
+    table = read_table(path, _list_header)
+    if table is None:
+        return {}
+    if (column := table.find(*LABEL_HEADERS)) is not None:
+        return {composed(name): None for name in table.column(column) if name}
+    if not all(table.column(0)):
         raise UserError(f"{path} has a row with a group and no class. Fill it in, or remove it.")
-    return {composed(name): composed(rest[0]) if rest else None for name, *rest in rows if name}
+    return {
+        composed(cells[0]): composed(cells[1]) if cells[1:] else None for _, cells in table.rows
+    }
+
+
+def _list_header(rows: list[Row]) -> Header | None:
+    """A row that names a column of labels, or none. Lone cells above rows of groups are titles."""
+    if not rows:
+        return None
+    if header := header_with(*LABEL_HEADERS)(rows):
+        return header
+    titles = 0
+    while any(rows[-1].cells[1:]) and not any(rows[titles].cells[1:]):
+        titles += 1
+    return Header([""] * max(len(row.cells) for row in rows[titles:]), titles)

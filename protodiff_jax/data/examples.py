@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from protodiff_jax.data.store import worker_count
 from protodiff_jax.errors import UserError
 
 _CHUNK = 256
+
+logger = logging.getLogger(__name__)
 
 
 class Example(NamedTuple):
@@ -69,6 +72,19 @@ def make_split(name: str, examples: Sequence[Example]) -> Split:
         groups=np.unique(groups, return_inverse=True)[1] if len(groups) == len(classes) else None,
         digests=digests,
     )
+
+
+def pooled(parts: Parts, path: object) -> Parts:
+    """Merges splits that divide images and not classes, as those of ordinary classifiers do."""
+    classes = [{example.label for example in part} for part in parts.values()]
+    if len(classes) < 2 or set.union(*classes) not in classes:
+        return parts
+    logger.warning(
+        "The splits of %s have the same classes, so they are read as one. To train, divide the "
+        "classes with --splits.",
+        path,
+    )
+    return {UNSPLIT: [example for part in parts.values() for example in part]}
 
 
 def decode_example(example: Example) -> Image.Image:

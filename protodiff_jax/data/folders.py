@@ -84,6 +84,11 @@ def walk_images(folder: Path) -> Iterator[str]:
                 pending += entries(entry.path)[::-1]
 
 
+def has_images(folder: Path) -> bool:
+    """Whether there is an image anywhere below a folder."""
+    return next(walk_images(folder), None) is not None
+
+
 def list_images(path: str | os.PathLike[str]) -> list[Path]:
     """A file itself, or every image below a folder, by name."""
     path = Path(path)

@@ -5,17 +5,32 @@ import functools
 import hashlib
 import os
 import re
+import sys
 import warnings
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
+from PIL import (
+    ExifTags,
+    Image,
+    ImageFile,
+    ImageOps,
+    PngImagePlugin,
+    TiffImagePlugin,
+    UnidentifiedImageError,
+)
 
+from protodiff_jax.data.archives import real_path
 from protodiff_jax.data.downloads import HEAD_BYTES, diagnose
 from protodiff_jax.errors import UserError, counted
 
 MAX_PIXELS = 120_000_000
 DIGEST_BYTES = 16
+# The usual values of white, for 8, 12 and 16 bits. Steps of two bits would brighten dim images.
+_WHITES = (255, 4095, 65535)
+# Filtering leaves floats a little past their range.
+_OVERSHOOT = 1.25
+_NEARLY_WHITE = 224
 
 # Pillow knows more formats, some of which (EPS) run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
@@ -35,7 +50,7 @@ def digest(source: str | os.PathLike[str] | bytes | memoryview | np.ndarray) -> 
     """Identifies a file's bytes, an encoded image or an array. A copy has the same digest."""
     if isinstance(source, str | os.PathLike):
         found = hashlib.sha256()
-        with open(source, "rb", buffering=0) as file:
+        with open(real_path(source), "rb", buffering=0) as file:
             while block := file.read(1 << 16):
                 found.update(block)
     elif isinstance(source, np.ndarray):
@@ -48,7 +63,8 @@ def digest(source: str | os.PathLike[str] | bytes | memoryview | np.ndarray) -> 
 def read_image(source: str | os.PathLike[str] | IO[bytes], name: str | None = None) -> Image.Image:
     """Decodes a file, whatever its extension, to an upright 8-bit RGB image.
 
-    Transparency is laid over white, and an animation gives its first frame.
+    Transparency is laid over white, or if the image is white over black. An animation gives its
+    first frame.
 
     Args:
       source: a path, or a seekable binary file.
@@ -61,7 +77,7 @@ def read_image(source: str | os.PathLike[str] | IO[bytes], name: str | None = No
         return _decode(source, name or str(getattr(source, "name", "The image")))
     name = name or os.fspath(source)
     try:
-        with open(source, "rb") as file:
+        with open(real_path(source), "rb") as file:
             return _decode(file, name)
     except OSError as error:
         raise UserError(f"{name} cannot be opened: {error.strerror}.") from error
@@ -88,7 +104,7 @@ def _decode(file: IO[bytes], name: str) -> Image.Image:
         image = Image.open(file, formats=_formats(with_heif=file.read(8).endswith(b"ftyp")))
         if image.width * image.height > MAX_PIXELS:
             raise UserError(too_large)
-        return to_rgb(image)
+        return to_rgb(_with_low_bytes(image, file))
     except (UserError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
@@ -120,23 +136,75 @@ def _fault(file: IO[bytes], error: Exception) -> str:
 
 def to_rgb(image: Image.Image) -> Image.Image:
     """An image in any mode as an upright 8-bit RGB one; itself if it is that already."""
-    image.load()
-    with contextlib.suppress(Exception):  # Damaged metadata is no reason to refuse good pixels.
-        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-            image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
-        image = _to_eight_bits(image)
+    image = _upright(image)
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip at 255.
+        image = Image.fromarray(eight_bits(np.asarray(image), _stated_white(image)))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, _background(image)), image)
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
-    values = np.nan_to_num(np.asarray(image, np.float32), posinf=0).clip(0)
-    if image.mode.startswith("I;16"):
-        white = 65535.0
-    else:  # 32-bit files do not state their range: take the first usual one that fits.
-        top = float(values.max())
-        white = next(limit for limit in (1.0, 255.0, 65535.0, top) if top <= limit)
-    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+def eight_bits(values: np.ndarray, white: float | None = None) -> np.ndarray:
+    """Deep pixels as bytes.
+
+    A file rarely says which value is `white`, so it is the first usual one that fits. Stretching
+    each image to its own brightest pixel would make a dim one look like a bright one.
+    """
+    is_float = values.dtype.kind == "f"
+    values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
+    top = float(values.max())
+    if white is None or top > white:
+        usual, slack = ((1, *_WHITES), _OVERSHOOT) if is_float else (_WHITES, 1)
+        white = next((each for each in usual if top <= slack * each), top)
+        if white > 1 and 0 < top < white / 16:  # No usual range, or this would be black.
+            white = top
+    black = -white if -_OVERSHOOT * white <= values.min() < -white / 4 else 0
+    return np.rint((values.clip(black, white) - black) * (255 / (white - black))).astype(np.uint8)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()
+    with contextlib.suppress(Exception):  # Damaged metadata is no reason to refuse good pixels.
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            return ImageOps.exif_transpose(image)
+    return image
+
+
+def _stated_white(image: Image.Image) -> float | None:
+    """The greatest value that a TIFF says its sensor gives, if that is less than 16 bits hold."""
+    tags = getattr(image, "tag_v2", {})
+    if tags.get(TiffImagePlugin.BITSPERSAMPLE) == (12,):
+        return 4095
+    stated = max(tags.get(ExifTags.Base.MaxSampleValue) or [0])
+    return (
+        stated if image.mode != "F" and stated in (2**bits - 1 for bits in range(9, 16)) else None
+    )
+
+
+def _with_low_bytes(image: ImageFile.ImageFile, file: IO[bytes]) -> Image.Image:
+    """Of 16-bit colour Pillow keeps the high bytes, in which a 12-bit picture is nearly black."""
+    if image.mode != "RGB" or not image.tile or "RGB;16" not in str(image.tile[0].args):
+        return image
+    high = np.asarray(_upright(image))
+    if high.max() > _WHITES[1] >> 8:
+        return image
+    again = Image.open(file, formats=[str(image.format)])
+    again.tile = [tile._replace(args=_other_byte(tile.args)) for tile in again.tile]
+    return Image.fromarray(eight_bits(high.astype(np.uint16) << 8 | np.asarray(_upright(again))))
+
+
+def _other_byte(arguments: Any) -> Any:
+    """A decoder's arguments, with the order of the bytes turned round. They begin with the mode."""
+    if not isinstance(arguments, str):
+        return _other_byte(arguments[0]), *arguments[1:]
+    is_big = arguments.endswith("B") or (arguments.endswith("N") and sys.byteorder == "big")
+    return "RGB;16L" if is_big else "RGB;16B"
+
+
+def _background(image: Image.Image) -> str:
+    """White, unless what can be seen of a transparent image would vanish on it."""
+    pixels = np.asarray(image)
+    opacity = pixels[..., 3]
+    light = opacity[pixels[..., :3].min(2) >= _NEARLY_WHITE].sum()
+    return "black" if light > 0.9 * opacity.sum() else "white"

@@ -12,6 +12,8 @@ SPELLINGS = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing", "novel"), "test"),
 }
+# How a split's folder is named.
+FOLDER = r"(?:meta[-_]?)?{split}(?:[-_ ]?(?:set|images|imgs|data))?"
 
 
 def split_of(name: str, pattern: str = "{split}") -> str | None:
@@ -23,6 +25,11 @@ def split_of(name: str, pattern: str = "{split}") -> str | None:
     expression = pattern.replace("{split}", f"(?P<split>{'|'.join(SPELLINGS)})")
     match = re.fullmatch(expression, name, re.IGNORECASE | re.ASCII)
     return SPELLINGS[match["split"].lower()] if match else None
+
+
+def split_of_folder(name: str) -> str | None:
+    """The split that a folder is named for, as `Training_set` is."""
+    return split_of(name, FOLDER)
 
 
 def by_split(paths: Iterable[Path], pattern: str) -> dict[str, Path]:

@@ -8,7 +8,7 @@ import numpy as np
 from filelock import FileLock
 
 from protodiff_jax.cache import cache_entry, files_key
-from protodiff_jax.data.examples import UNSPLIT, Example, Parts
+from protodiff_jax.data.examples import Example
 from protodiff_jax.files import atomic_path, read_json, write_json
 
 logger = logging.getLogger(__name__)
@@ -18,9 +18,15 @@ FORMAT = 1
 Record = tuple[str, str, bytes]
 
 
-def spooled(sources: list[Path], records: Iterable[Record]) -> list[Example]:
-    """Examples that map a copy of the records in the cache. `records` is lazy, and is read once."""
-    stem = cache_entry("spooled", f"v{FORMAT}-{files_key(sources)[0]}")
+def spooled(
+    sources: list[Path], records: Iterable[Record], column: str | None = None
+) -> list[Example]:
+    """Examples that map a copy of the records in the cache. `records` is lazy, and is read once.
+
+    `column` is where their labels come from, if the user chose that.
+    """
+    key = files_key(sources)[0] + (column or "").encode().hex()
+    stem = cache_entry("spooled", f"v{FORMAT}-{key}")
     images, index = stem.with_suffix(".images"), stem.with_suffix(".json")
     with FileLock(stem.with_suffix(".lock")):
         if not (index.exists() and images.exists()):
@@ -36,12 +42,3 @@ def spooled(sources: list[Path], records: Iterable[Record]) -> list[Example]:
         examples.append(Example(label, shown, str(images), mapped[start : start + size]))
         start += size
     return examples
-
-
-def pool_if_shared(parts: Parts, path: Path) -> Parts:
-    """Merges splits that divide images and not classes, as those of ordinary classifiers do."""
-    classes = [{example.label for example in part} for part in parts.values()]
-    if len(classes) < 2 or not set.intersection(*classes):
-        return parts
-    logger.warning("The splits of %s share classes, so they are merged; --splits divides.", path)
-    return {UNSPLIT: [example for part in parts.values() for example in part]}

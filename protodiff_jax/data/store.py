@@ -16,7 +16,7 @@ from protodiff_jax.errors import UserError
 from protodiff_jax.runtime import cores
 
 # Part of every store's name. Raise it when decoding or resizing would give other pixels.
-FORMAT = 2
+FORMAT = 3
 _CHUNK = 32
 
 

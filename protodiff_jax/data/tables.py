@@ -1,157 +1,189 @@
-"""Reading CSV tables as spreadsheets save them."""
+"""Tables as spreadsheets and other tools save them: CSV, Excel's workbooks, and JSON records."""
 
+import contextlib
 import csv
 import io
-import itertools
 import json
-import logging
 import re
-import unicodedata
-from collections import defaultdict
-from collections.abc import Collection, Iterable
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from protodiff_jax.data.archives import check_unpacked_size
+from protodiff_jax.data.arrays import as_text
 from protodiff_jax.data.downloads import reading
+from protodiff_jax.data.text import plain, read_text
 from protodiff_jax.errors import UserError
-from protodiff_jax.files import printable
 
-SUFFIXES = (".csv", ".tsv", ".txt")
-DELIMITERS = ",;\t|"
-PATH_HEADERS = ("path", "filepath", "imagepath", "filename", "file", "image", "imagename")
-LABEL_HEADERS = ("label", "class", "classname", "labels", "category", "choice")
-_TITLE_LINES = 30
-# Put after a table, they end up in a cell only if its quote is never closed.
-_BLANK_LINES = "\n" * 8
-
-logger = logging.getLogger(__name__)
+_WORKBOOKS, _RECORDS = (".xlsx", ".xlsm"), (".jsonl", ".ndjson", ".json")
+SUFFIXES = (".csv", ".tsv", ".txt", *_WORKBOOKS, *_RECORDS)
+# How R, Excel, pandas and databases write an empty cell in CSV. In quotes, these are text.
+MISSING = ("NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL")
+_DELIMITERS = ",;\t|"
+# The header is looked for in so many rows, or characters, at the top.
+_HEAD_ROWS, _HEAD_CHARACTERS = 60, 100_000
+# Put after a table, it ends up in a longer cell only if a quote is never closed.
+_END = "\ue000"
 
 
 class Row(NamedTuple):
-    """A row's line number, for messages, and its cells by `plain` header."""
+    """A row's line number, for messages, and its cells."""
 
     line: int
-    cells: dict[str, str]
+    cells: list[str]
+
+
+class Header(NamedTuple):
+    """The columns' names, and how many rows come before the first row of data."""
+
+    names: list[str]
+    rows_above: int
 
 
 class Table(NamedTuple):
-    """A table's headers as written, the `plain` header of each column asked for, and its rows."""
+    """Rows that each have a cell for every header."""
 
     path: Path
     headers: list[str]
-    keys: list[str]
     rows: list[Row]
 
-    def values(self, row: Row) -> list[str]:
-        """A row's cells in the columns asked for, none of which may be empty."""
-        for key in self.keys:
-            if not row.cells.get(key):
-                header = next(header for header in self.headers if plain(header) == key)
-                raise UserError(
-                    f"Line {row.line} of {self.path} has no {header}. Fill it in or remove the "
-                    "line; if it is the last, the file may be cut off."
-                )
-        return [row.cells[key] for key in self.keys]
+    def column(self, index: int) -> list[str]:
+        """A column's cells."""
+        return [row.cells[index] for row in self.rows]
+
+    def find(self, *names: str) -> int | None:
+        """The column with the first of these headers that any has, whatever their case."""
+        headers = [plain(header) for header in self.headers]
+        for name in map(plain, names):
+            if headers.count(name) > 1:
+                raise UserError(f"{self.path} has two {name} columns. Remove one.")
+            if name in headers:
+                return headers.index(name)
+        return None
 
 
-def plain(header: str) -> str:
-    """A header without case, spaces or punctuation.
-
-    >>> plain(" Image Index")
-    'imageindex'
-    """
-    return re.sub(r"[\W_]+", "", header.casefold())
+# From a table's first rows to its header. None if it is not the kind of table that is wanted.
+FindHeader = Callable[[list[Row]], Header | None]
 
 
-def composed(name: str) -> str:
-    """One spelling for names that look the same, however accents and spaces are encoded."""
-    spaced = re.sub("[\0\N{NO-BREAK SPACE}]", " ", name)  # Fixed-width exports pad with NULs.
-    return unicodedata.normalize("NFC", printable(spaced)).strip()
+def header_with(*names: str) -> FindHeader:
+    """Finds the first row that has one of these `plain` headers."""
+
+    def find(rows: list[Row]) -> Header | None:
+        for index, row in enumerate(rows):
+            if any(plain(cell) in names for cell in row.cells):
+                return Header(row.cells, index + 1)
+        return None
+
+    return find
 
 
-def one_spelling(names: Iterable[str], known: Iterable[str] = ()) -> dict[str, str]:
-    """For each name, the spelling that stands for all that look the same: a `known` one if any.
-
-    Names that differ only in case stay apart, with a warning.
-
-    >>> set(one_spelling(["ble\\u0301", "blé", "blé "]).values())
-    {'blé'}
-    """
-    distinct, alike = set(names), defaultdict(set)
-    for name in distinct:
-        alike[composed(name)].add(name)
-    chosen = {key: key if len(found) > 1 else min(found) for key, found in alike.items()}
-    earlier = {composed(name): name for name in known}
-    chosen |= earlier
-    by_case: dict[str, str] = {}
-    for key in sorted(chosen):
-        other = by_case.setdefault(key.casefold(), key)
-        if other != key and not {other, key} <= earlier.keys():
-            message = "%r and %r differ only in case. They are kept apart; rename one to join them."
-            logger.warning(message, other, key)
-    return {name: chosen[composed(name)] for name in distinct}
+def read_table(path: Path, find_header: FindHeader) -> Table | None:
+    """The table under its header, without titles or blank rows. None if no header is found."""
+    suffix = path.suffix.lower()
+    if suffix in _WORKBOOKS:
+        sheets = _sheets(path)
+    elif suffix in _RECORDS:
+        sheets = [_records(path)]
+    else:
+        sheets = [_csv(path, find_header)]
+    found = [(header, rows) for rows in sheets if (header := find_header(rows[:_HEAD_ROWS]))]
+    if len(found) > 1:
+        raise UserError(f"{path} has a table on several sheets. Save one of them by itself.")
+    return _table(path, *found[0]) if found else None
 
 
-def read_text(path: Path) -> str:
-    """A text file in UTF-8, UTF-16, or the Windows-1252 of Excel's plain CSV."""
-    with reading(path, "text"):
-        raw = path.read_bytes()
-        try:
-            return raw.decode(json.detect_encoding(raw))
-        except UnicodeDecodeError:
-            return raw.decode("cp1252")
-
-
-def read_table(path: Path, *columns: Collection[str]) -> Table | None:
-    """The table under the first line that has these columns, or None if no line near the top has.
-
-    Each column is given as its possible `plain` headers, best first.
-    """
-    text = read_text(path)
-    with reading(path, "a CSV table"):
-        for delimiter in DELIMITERS:
-            lines = io.StringIO(text + _BLANK_LINES, newline="")
-            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-            filled = filter(any, (_stripped(cells, path, reader.line_num) for cells in reader))
-            for headers in itertools.islice(filled, _TITLE_LINES):
-                names = [plain(header) for header in headers]
-                keys = [next((key for key in column if key in names), "") for column in columns]
-                if all(keys):
-                    rows = [
-                        Row(reader.line_num, _cells(names, cells, path, reader.line_num))
-                        for cells in filled
-                        if cells != headers
-                    ]
-                    if not rows:
-                        raise UserError(f"{path} has a header and no rows.")
-                    if twice := [key for key in keys if names.count(key) > 1]:
-                        raise UserError(f"{path} has two {twice[0]} columns. Remove one.")
-                    return Table(path, headers, keys, rows)
-    return None
-
-
-def _stripped(cells: list[str], path: Path, line: int) -> list[str]:
-    if cells and cells[-1].endswith(_BLANK_LINES):
-        start = line + 1 - len(cells[-1].splitlines())
-        raise UserError(f"Line {start} of {path} opens a quote that is never closed. Close it.")
-    return [cell.strip() for cell in cells]
-
-
-def _cells(names: list[str], cells: list[str], path: Path, line: int) -> dict[str, str]:
-    if any(cells[len(names) :]):
+def _table(path: Path, header: Header, rows: list[Row]) -> Table:
+    names, width = header.names, len(header.names)
+    rows = [row for row in rows[header.rows_above :] if row.cells != names]
+    if not rows:
+        raise UserError(f"{path} has a header and no rows.")
+    long = [row for row in rows if any(row.cells[width:])]
+    # A last column of extras may run on, as the attributes in FEAT's tables do in every row.
+    if long and (width <= 2 or len(long) < len(rows)):
         raise UserError(
-            f"Line {line} of {path} has more cells than the header. "
+            f"Line {long[0].line} of {path} has more cells than the header. "
             "Put quotes around a name that holds the separator."
         )
-    # Our own tables put an apostrophe before what a spreadsheet would run as a formula.
-    return dict(zip(names, (re.sub(r"^'(?='*[=+@-])", "", cell) for cell in cells), strict=False))
+    padded = [Row(line, cells[:width] + [""] * (width - len(cells))) for line, cells in rows]
+    return Table(path, names, padded)
 
 
-def check_found(table: Table, missing: list[tuple[int, str]], folder: Path) -> None:
-    """Refuses a table whose `missing` (line, name) pairs are not among the images of `folder`."""
-    if missing:
-        line, name = missing[0]
-        raise UserError(
-            f"{table.path} names images that are missing from {folder}: {len(missing)} in all, "
-            f"first {name[:200]!r} on line {line}. Fetch them, or remove their rows."
-        )
+def _csv(path: Path, find_header: FindHeader) -> list[Row]:
+    """The rows under the delimiter that gives the widest header."""
+    text = read_text(path)
+
+    def width(delimiter: str) -> int:
+        head = [*_split(text[:_HEAD_CHARACTERS], delimiter)][:_HEAD_ROWS]
+        header = find_header(head)
+        if header is None:
+            return 0
+        # A wrong delimiter can make a wide row of a title, and then leaves the rows below narrow.
+        below = (len(row.cells) for row in head[header.rows_above :])
+        return min(len(header.names), max(below, default=1))
+
+    with reading(path, "a CSV table"):
+        rows = [*_split(f"{text}\n{_END}", max(_DELIMITERS, key=width))]
+    last = rows.pop()
+    if last.cells != [_END]:
+        raise UserError(f"Line {last.line} of {path} opens a quote that is never closed. Close it.")
+    return rows
+
+
+def _split(text: str, delimiter: str) -> Iterator[Row]:
+    # The csv module does not tell which cells had quotes, so the missing ones are emptied first.
+    inside, words = f"[^{delimiter}\r\n]", "|".join(map(re.escape, MISSING))
+    quoted_or_missing = f'(?<!{inside}) *(?:("(?:[^"]|"")*+")|(?:{words}) *(?!{inside}))'
+    lines = io.StringIO(re.sub(quoted_or_missing, r"\1", text), newline="")
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1
+    for cells in reader:
+        # Our own tables put an apostrophe before what a spreadsheet would run as a formula.
+        cells = [re.sub(r"^'(?='*[=+@-])", "", cell.strip()) for cell in cells]
+        if any(cells):
+            yield Row(line, cells)
+        line = reader.line_num + 1
+
+
+def _sheets(path: Path) -> list[list[Row]]:
+    import openpyxl
+
+    sheets = []
+    with reading(path, "an Excel workbook"), warnings.catch_warnings(action="ignore"):
+        with zipfile.ZipFile(path) as packed:
+            check_unpacked_size(path, sum(member.file_size for member in packed.infolist()))
+        workbook = openpyxl.load_workbook(path, read_only=True, data_only=True)
+        with contextlib.closing(workbook):
+            for sheet in workbook.worksheets:
+                sheet.reset_dimensions()  # Some programs state a wrong size.
+                rows = (
+                    Row(line, ["" if cell.data_type == "e" else _text(cell.value) for cell in row])
+                    for line, row in enumerate(sheet.iter_rows(), 1)
+                )
+                sheets.append([row for row in rows if any(row.cells)])
+    return sheets
+
+
+def _records(path: Path) -> list[Row]:
+    """JSON objects, in a list or one after another. Their keys become the first row."""
+    text, decoder = read_text(path), json.JSONDecoder()
+    records: dict[int, dict[str, Any]] = {}
+    with reading(path, "a list of JSON records"):
+        line, start, end = 1, 0, 0
+        while opening := re.compile(r"[^\s\[\],]").search(text, end):
+            line += text.count("\n", start, opening.start())
+            start = opening.start()
+            record, end = decoder.raw_decode(text, start)
+            records[start] = {"": line} | record
+    keys = [*dict.fromkeys(key for record in records.values() for key in record if key)]
+    rows = [Row(each[""], [_text(each.get(key)) for key in keys]) for each in records.values()]
+    return [Row(0, keys), *rows]
+
+
+def _text(value: object) -> str:
+    if value is None or value != value:  # Nothing, or NaN.
+        return ""
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    return (as_text(value) if isinstance(value, float) else str(value)).strip()

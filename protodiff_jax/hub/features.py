@@ -35,13 +35,18 @@ logger = logging.getLogger(__name__)
 
 
 def embed_files(
-    embedder: Embedder, files: Sequence[Any], convert: Callable[[Any], Source] = lambda file: file
+    embedder: Embedder,
+    files: Sequence[Any],
+    beside: Embedder | None = None,
+    convert: Callable[[Any], Source] = lambda file: file,
 ) -> np.ndarray:
     """float32 features `[file, dim]` of image files or RGB images. A broken one is a UserError.
 
-    Anything else needs a function to `convert` it to one of those.
+    Args:
+      beside: a second embedder, whose features of the same decoding become the last columns.
+      convert: makes a path or an image of whatever else `files` holds.
     """
-    chunks = _stream(embedder, files, lambda file: _open(convert(file)))
+    chunks = _stream(embedder, files, lambda file: _open(convert(file)), beside=beside)
     return np.concatenate([features for _, features in chunks])
 
 
@@ -55,13 +60,16 @@ def embed_readable(embedder: Embedder, files: Sequence[Path]) -> tuple[list[Path
 
 
 def stream_files(
-    embedder: Embedder, files: Sequence[Any], skip_broken: bool = False
+    embedder: Embedder,
+    files: Sequence[Any],
+    skip_broken: bool = False,
+    beside: Embedder | None = None,
 ) -> Iterator[tuple[list[Any], np.ndarray]]:
     """Yields files and their features, a chunk at a time.
 
     With `skip_broken`, a file that cannot be read is left out with a warning; else it raises.
     """
-    return _stream(embedder, files, _open, skip_broken)
+    return _stream(embedder, files, _open, skip_broken, beside)
 
 
 def embed_split(embedder: Embedder, split: Split) -> np.ndarray:
@@ -87,9 +95,14 @@ def _open(source: Source) -> tuple[bytes, Callable[[], Image.Image]]:
 
 
 def _stream(
-    embedder: Embedder, examples: Sequence[Any], opener: Opener, skip_broken: bool = False
+    embedder: Embedder,
+    examples: Sequence[Any],
+    opener: Opener,
+    skip_broken: bool = False,
+    beside: Embedder | None = None,
 ) -> Iterator[tuple[list[Any], np.ndarray]]:
-    parts = embedder.parts or [embedder]
+    own = embedder.parts or (embedder,)
+    parts = (*own, beside) if beside else own
     with contextlib.ExitStack() as stack:
         stores = {part: stack.enter_context(Store("features", part.fingerprint)) for part in parts}
         pool = ThreadPoolExecutor(min(cores.available(), _MOST_DECODERS))
@@ -100,7 +113,8 @@ def _stream(
             chunk = examples[start : start + CHUNK]
             readable, features = _embed_chunk(stores, pool, chunk, opener, skip_broken)
             if readable:
-                yield readable, side_by_side(features) if embedder.parts else features[0]
+                joined = side_by_side(features[: len(own)]) if embedder.parts else features[0]
+                yield readable, np.concatenate([joined, *features[len(own) :]], axis=1)
             bar.update(len(chunk))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from protodiff_jax.data.images import read_image, to_rgb
+from protodiff_jax.data.images import eight_bits, read_image, to_rgb
 from protodiff_jax.errors import UserError
 from protodiff_jax.hub.embedder import Embedder
 from protodiff_jax.hub.features import embed_files
@@ -42,12 +42,15 @@ def list_inputs(examples: Any) -> list[Any]:
     return listed
 
 
-def embed_inputs(embedder: Embedder, examples: Any) -> np.ndarray:
-    """float32 features `[example, dim]` of images, or of vectors if the encoder takes those."""
+def embed_inputs(embedder: Embedder, examples: Any, beside: Embedder | None = None) -> np.ndarray:
+    """float32 features `[example, dim]` of images, or of vectors if the encoder takes those.
+
+    Images also get the features of the embedder `beside`, as the last columns.
+    """
     listed = rereadable(examples)
     if not are_images(listed):
         return embedder.encode(np.asarray(listed, np.float32))
-    return embed_files(embedder, listed, _image)
+    return embed_files(embedder, listed, beside, _image)
 
 
 def are_images(listed: list[Any]) -> bool:
@@ -96,5 +99,5 @@ def _image(example: Any) -> Path | Image.Image:
             )
         pixels = np.rint(pixels * (255 / white))
     elif pixels.dtype == np.uint16:
-        pixels = np.rint(pixels / 257)
+        pixels = eight_bits(pixels)
     return to_rgb(Image.fromarray(pixels.astype(np.uint8)))

@@ -45,7 +45,8 @@ def learn_files(
     seen = see(embedder, files) if files else NOTHING
     seen = seen._replace(guessed=np.array([file in support.guesses for file in files], bool))
     labels = np.array([*support.labels.values()], str)
-    if labeller.classes.dtype.kind in "iu" and all(map(str.isdecimal, labels)):
+    has_numbers = len(labeller.classes) and labeller.classes.dtype.kind in "iu"
+    if has_numbers and all(map(str.isdecimal, labels)):
         labels = labels.astype(int)  # It was fitted from Python, with numbers as labels.
     used = [unlabelled[row] for row in pool_rows(len(unlabelled))]
     pool = [rows for _, rows in stream_files(embedder, used, skip_broken=True)]

@@ -134,6 +134,8 @@ def table(tmp_path):
     ids=["plain", "semicolons", "title and tabs", "joined by hand"],
 )
 def test_tables_as_people_save_them(text, encoding, table):
+    if encoding == "cp1252" and "\n" not in text:
+        encoding = "mac_roman"  # Only Excel's "Macintosh" CSV ends its lines so.
     split = table(text.encode(encoding))
     assert split.classes == ("007", "café")
     assert [os.path.basename(path) for path in split.paths] == ["a.png", "d.png", "b c.png"]
@@ -147,7 +149,7 @@ def test_labels_that_look_the_same_are_one_class(table):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("a.png,cat", "needs a header"),
+        ("name,age\nAda,36", "No column .* names an image"),
         ("path,label\n", "no rows"),
         ("path,label\na.png,cat\nx.png,cat\ny.png,cat", "missing.*2 in all.*'x.png' on line 3"),
         ("File Name,label\n,cat", "Line 2 .* has no File Name"),

@@ -13,7 +13,7 @@ from tests.layout_files import put
 
 def test_glyphs_are_dark_on_white_and_drawn_the_same_each_time():
     split = open_dataset("glyphs:small").splits["train"]
-    images = load_pixels(split, Pixels(32, 1)).reshape(24, 20, 32, 32)
+    images = load_pixels(split, Pixels(32, channels=1)).reshape(24, 20, 32, 32)
     assert np.median(images) == 255
     assert images.min(axis=(2, 3)).max() < 160
     assert len(np.unique(split.digests)) == 24 * 20
@@ -23,7 +23,7 @@ def test_glyphs_are_dark_on_white_and_drawn_the_same_each_time():
 
 def test_glyphs_look_like_their_own_class():
     split = open_dataset("glyphs:small").splits["test"]
-    images = load_pixels(split, Pixels(16, 1)).reshape(10, 20, -1).astype(float)
+    images = load_pixels(split, Pixels(16, channels=1)).reshape(10, 20, -1).astype(float)
     distances = np.square(images[:, 10:, None] - images[:, :10].mean(axis=1)).sum(axis=-1)
     assert (distances.argmin(axis=-1) == np.arange(10)[:, None]).mean() > 0.6
 

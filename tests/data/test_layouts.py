@@ -271,6 +271,25 @@ def test_tfds_round_trip_needs_no_tensorflow(tfds_folder, tmp_path):
         open_dataset("tfds:my_birds:1.0.0")
 
 
+def test_tfds_in_tfrecord_files_needs_no_tensorflow(tfds_folder, tmp_path):
+    from array_record.python.array_record_module import ArrayRecordReader
+
+    folder = write_tfds(open_dataset(files.split_folders(tmp_path / "birds")))
+    for shard in folder.glob("*.array_record-*"):
+        records = ArrayRecordReader(str(shard)).read_all()
+        framed = (len(each).to_bytes(12, "little") + each + bytes(4) for each in records)
+        put(folder / shard.name.replace("array_record", "tfrecord"), b"".join(framed))
+        shard.unlink()
+    info = folder / "dataset_info.json"
+    info.write_text(info.read_text().replace("array_record", "tfrecord"))
+    assert_is_the_data(open_dataset("tfds:birds"))
+    assert "tensorflow" not in sys.modules
+    shard = next(folder.glob("*-val.tfrecord*"))
+    shard.write_bytes(shard.read_bytes()[:-9])
+    with pytest.raises(UserError, match="cut off"):
+        open_dataset("tfds:birds")
+
+
 def test_tfds_keeps_groups_and_jpeg_pixels_under_a_catalogue_name(tfds_folder, tmp_path):
     data = write_omniglot(tmp_path / "omniglot")
     put(data / "images_evaluation/X/character01/0001_02.png", encode(IMAGES[WNIDS[1]][0], "JPEG"))

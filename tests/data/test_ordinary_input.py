@@ -39,6 +39,13 @@ def test_a_pickle_of_each_classs_vectors(tmp_path, name):
         open_dataset(tmp_path / name)
 
 
+@pytest.mark.parametrize(("shift", "count"), [(0, 1), (1, 2)])
+def test_the_same_numbers_in_each_file_are_one_class_if_their_vectors_agree(shift, count, tmp_path):
+    np.savez(tmp_path / "train", features=np.eye(4), labels=np.arange(4))
+    np.savez(tmp_path / "test", features=np.roll(np.eye(4), shift, 0) + 0.1, labels=np.arange(4))
+    assert len(classes(tmp_path)) == count
+
+
 def test_numbers_that_restart_in_each_file_are_separate_classes(cli, tmp_path):
     for split, count in (("train", 11), ("test", 2)):
         np.savez(tmp_path / split, features=np.ones((count, 4, 1, 1)), labels=np.arange(count))

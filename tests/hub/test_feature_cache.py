@@ -84,6 +84,38 @@ def test_a_damaged_cache_is_rebuilt(embedder, encoded, files):
     assert len(encoded) == 12
 
 
+@pytest.mark.parametrize("width", [600, 20_000])
+def test_changed_bytes_in_stored_features_are_noticed(cli, files, width, tmp_path, monkeypatch):
+    """The store keeps a short value in its table, and a long one in a file."""
+    monkeypatch.setenv("PROTODIFF_CACHE", str(tmp_path / "cache"))
+    wide = Embedder(
+        "wide", "wide", np.asarray, lambda x: np.resize(x.mean((1, 2)), (len(x), width))
+    )
+    monkeypatch.setattr("protodiff_jax.cli.embed.load_embedder", lambda _: wide)
+
+    def embed():
+        cli("embed", "--encoder=wide", f"--data={files[0]}", f"--out={tmp_path}/out.npz")
+        return np.load(tmp_path / "out.npz")["features"]
+
+    first = embed()
+    part = first.tobytes()[:600]
+    (holder,) = (x for x in cache_dir("features").rglob("*.*") if part in x.read_bytes())
+    holder.write_bytes(holder.read_bytes().replace(part, bytes(600), 1))
+    np.testing.assert_array_equal(embed(), first)
+
+
+def test_a_second_embedder_shares_one_decoding_and_adds_the_last_columns(
+    embedder, files, monkeypatch
+):
+    corner = Embedder("corner", uuid.uuid4().hex, np.asarray, lambda pixels: pixels[:, 0, 0, :2])
+    decoded = []
+    monkeypatch.setattr(features, "read_image", lambda x: decoded.append(x) or Image.open(x))
+    both = features.embed_files(embedder, files, beside=corner)
+    assert sorted(decoded) == files
+    np.testing.assert_allclose(both[:, :3], colours(4), rtol=1e-5)
+    assert both[:, 3:].tolist() == [[*Image.open(file).getpixel((0, 0))[:2]] for file in files]
+
+
 def test_a_broken_file_raises_or_is_reported(embedder, files, monkeypatch):
     files[1].write_bytes(b"")
     files[2].unlink()

@@ -6,7 +6,7 @@ from protodiff_jax.data.arrays import as_text, image_array, stored_examples, tex
 from protodiff_jax.data.downloads import reading
 from protodiff_jax.data.examples import Example, Parts
 from protodiff_jax.data.folders import files_at
-from protodiff_jax.data.layouts.features import class_vectors
+from protodiff_jax.data.layouts.pickled_classes import examples_in
 from protodiff_jax.data.pickles import field, load_pickle
 from protodiff_jax.data.split_names import by_split
 
@@ -22,8 +22,8 @@ def read(path: Path) -> Parts | None:
 
 def _read_file(path: Path) -> list[Example]:
     record = load_pickle(path)
-    if isinstance(record, dict) and not {"data", b"data", "labels", b"labels"} & set(record):
-        return class_vectors(record, path)
+    if not isinstance(record, dict) or not {"data", b"data", "labels", b"labels"} & set(record):
+        return examples_in(record, path)
     with reading(path, "a pickle of data and labels"):
         images = image_array(field(record, path, "data"), path)
         labels = text_column(field(record, path, "labels"), len(images), path, "labels")

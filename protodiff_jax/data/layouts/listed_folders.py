@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 from protodiff_jax.data.class_lists import ClassLists, apply_class_lists, find_class_lists
-from protodiff_jax.data.examples import UNSPLIT, Parts
+from protodiff_jax.data.examples import UNSPLIT, Example, Parts
 from protodiff_jax.data.folders import subfolders
+from protodiff_jax.data.labelled import class_images
 from protodiff_jax.data.layouts import omniglot
-from protodiff_jax.data.layouts.class_folders import read_class
-from protodiff_jax.data.tables import composed
+from protodiff_jax.data.text import composed
 from protodiff_jax.errors import UserError
 
 
@@ -39,7 +39,7 @@ def read(path: Path) -> Parts | None:
     named = {name.split("/")[0] for names in lists.classes.values() for name in names}
     classes = [child for child in subfolders(folder) if composed(child.name) in named]
     parts = omniglot.read(folder) or {
-        UNSPLIT: [example for child in classes for example in read_class(child, child.name)]
+        UNSPLIT: [Example(each.name, file, file) for each in classes for file in class_images(each)]
     }
     return apply_class_lists(parts, lists)
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from protodiff_jax.data.examples import UNSPLIT, Example, Parts
 from protodiff_jax.data.folders import subfolders
-from protodiff_jax.data.layouts.class_folders import read_class
-from protodiff_jax.data.layouts.split_folders import split_folders
+from protodiff_jax.data.labelled import class_images
+from protodiff_jax.data.split_names import FOLDER, by_split
 
 
 def read(path: Path) -> Parts | None:
@@ -20,7 +20,8 @@ def read(path: Path) -> Parts | None:
     elif alphabets := background or evaluation or _alphabets(path):
         splits = {UNSPLIT: alphabets}
     else:
-        splits = {split: _alphabets(folder) for split, folder in split_folders(path).items()}
+        folders = by_split(subfolders(path), FOLDER) if path.is_dir() else {}
+        splits = {split: _alphabets(folder) for split, folder in folders.items()}
     return {split: _drawings(found) for split, found in splits.items() if found} or None
 
 
@@ -38,8 +39,8 @@ def _alphabets(path: Path) -> list[Path]:
 
 def _drawings(alphabets: list[Path]) -> list[Example]:
     return [
-        example
+        Example(f"{alphabet.name}/{character.name}", file, file, group=alphabet.name)
         for alphabet in alphabets
         for character in subfolders(alphabet)
-        for example in read_class(character, f"{alphabet.name}/{character.name}", alphabet.name)
+        for file in class_images(character)
     ]

@@ -7,17 +7,17 @@ from pathlib import Path
 
 from protodiff_jax.data.arrays import as_text
 from protodiff_jax.data.downloads import reading
-from protodiff_jax.data.examples import UNSPLIT, Parts
+from protodiff_jax.data.examples import UNSPLIT, Parts, pooled
 from protodiff_jax.data.extras import import_extra
 from protodiff_jax.data.folders import files_at
 from protodiff_jax.data.split_names import SPLITS, split_of
-from protodiff_jax.data.spool import Record, pool_if_shared, spooled
+from protodiff_jax.data.spool import Record, spooled
 from protodiff_jax.errors import UserError
 
-_COLUMNS = (("image", "img"), ("label", "fine_label", "labels"))
+_IMAGES, _LABELS = ("image", "img"), ("label", "fine_label", "labels")
 
 
-def read(path: Path) -> Parts | None:
+def read(path: Path, label_column: str | None = None) -> Parts | None:
     """A file's name gives its split, as in `train-00000-of-00013.parquet`."""
     nearby = [*files_at(path), *(files_at(path / "data") if (path / "data").is_dir() else [])]
     files = [file for file in nearby if file.suffix.lower() == ".parquet"]
@@ -27,8 +27,10 @@ def read(path: Path) -> Parts | None:
     parts: Parts = {split: [] for split in (SPLITS if all(splits) else [UNSPLIT])}
     for file, split in zip(files, splits, strict=True):
         _check_shards(file)
-        parts[split if split in parts else UNSPLIT] += spooled([file], _records(file))
-    parts = pool_if_shared({split: part for split, part in parts.items() if part}, path)
+        parts[split if split in parts else UNSPLIT] += spooled(
+            [file], _records(file, label_column), label_column
+        )
+    parts = pooled({split: part for split, part in parts.items() if part}, path)
     # Rows are often shuffled, and their file names restore the order of the original folders.
     if not any(example.name.endswith("]") for part in parts.values() for example in part):
         for part in parts.values():
@@ -46,14 +48,16 @@ def _check_shards(file: Path) -> None:
             )
 
 
-def _records(path: Path) -> Iterator[Record]:
+def _records(path: Path, label_column: str | None) -> Iterator[Record]:
     parquet = import_extra("pyarrow.parquet", f"Reading {path}")
     with reading(path, "a Parquet file"), parquet.ParquetFile(path) as file:
         schema = file.schema_arrow
-        keys = [next((key for key in column if key in schema.names), "") for column in _COLUMNS]
+        wanted = _IMAGES, [label_column] if label_column else _LABELS
+        keys = [next((key for key in column if key in schema.names), "") for column in wanted]
         if not all(keys):
             raise UserError(
-                f"{path} needs the columns image and label; it has {', '.join(schema.names[:8])}."
+                f"{path} needs the columns image and label; it has {', '.join(schema.names[:8])}. "
+                "--label-column can name the second."
             )
         metadata = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
         names = metadata.get("info", {}).get("features", {}).get(keys[1], {}).get("names")

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,14 +31,14 @@ _TISSUES = {
 _WHOLE_GENOME = 10_000
 
 
-def read(path: Path) -> Parts | None:
+def read(path: Path, label_column: str | None = None) -> Parts | None:
     """Tabula Muris is split by tissue; other files have no splits. Small classes are left out."""
     files = [file for file in files_at(path) if file.suffix.lower() == ".h5ad"]
     if not files:
         return None
     if len(files) > 1:
         raise UserError(f"{path} has several .h5ad files. Name one, as in --data={files[0]}.")
-    labels, tissues, vectors = _load(files[0])
+    labels, tissues, vectors = _load(files[0], [label_column] if label_column else _LABELS)
     parts: Parts = {}
     for row, example in enumerate(stored_examples(files[0], labels, vectors)):
         split = _TISSUES.get(tissues[row], "train") if tissues else UNSPLIT
@@ -45,16 +46,19 @@ def read(path: Path) -> Parts | None:
     return _name_shared_types({split: _large_classes(part) for split, part in parts.items()})
 
 
-def _load(path: Path) -> tuple[list[str], list[str] | None, np.ndarray]:
+def _load(path: Path, keys: Sequence[str]) -> tuple[list[str], list[str] | None, np.ndarray]:
     anndata = import_extra("anndata", f"Reading {path}")
     with reading(path, "an .h5ad file"):
         with warnings.catch_warnings(action="ignore"):  # It warns of every older format.
             cells = anndata.read_h5ad(path, backed="r")
         with contextlib.closing(cells.file):
             matrix = _matrix(cells.X, path)
-        key = next((key for key in _LABELS if key in cells.obs), None)
+        key = next((key for key in keys if key in cells.obs), None)
         if key is None:
-            raise UserError(f"{path} needs one of these columns in obs: {', '.join(_LABELS)}.")
+            raise UserError(
+                f"{path} has no {' or '.join(keys)} in obs. Give --label-column one of "
+                f"{', '.join(cells.obs.columns[:12])}."
+            )
         labels = cells.obs[key].to_numpy(str)
         rows = np.flatnonzero(~np.isin(labels, ("", "nan", "NA", "<NA>")))
         matrix = matrix[rows]
