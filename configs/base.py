@@ -39,6 +39,7 @@ def get_config() -> ConfigDict:
         "name": "mini_imagenet",
         "store_size": 84,  # the side at which images are decoded and stored
         "resize": 0,  # if positive, the shorter side becomes this before the centre is stored
+        "stretch": False,  # both sides become `resize`, whatever the image's shape
         "image_size": 84,  # the side at which the encoder sees them
         "channels": 3,
         "invert": False,

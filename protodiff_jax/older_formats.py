@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import sys
 import types
 from collections.abc import Callable, Mapping
@@ -60,6 +61,9 @@ def classifier(
     no_fit: dict[str, Any] = {"temperature": 1.0, "review": None, "notices": []}
     settings = {"names": True, "prompt": None, "naming": None} | no_fit | settings
     settings |= settings.get("labeller", {})
+    if settings["encoder"]:  # Every PyTorch checkpoint was read in the way that `:plain` names.
+        checkpoint = r"\.(pth|pt|tar|ckpt)(@\d+)?(?=\+|$)"
+        settings["encoder"] = re.sub(checkpoint, r"\g<0>:plain", str(settings["encoder"]))
     if settings["fitted_method"].startswith("mixing_v1"):
         arrays = {key: array for key, array in arrays.items() if not key.startswith("fitted/")}
     has_pool = len(arrays["unlabelled"]) > 0

@@ -29,6 +29,7 @@ def settled(request: Request, folder: Workdir | None = None) -> Request:
         if stored.get("encoder.init") != init:
             raise
         own = {key: stored[key] for key in (*resnet12.KEYS, INIT_DIGEST)}
+        own["data.stretch"] = stored.get("data.stretch", False)
     own["pretrain.steps"] = 0
     for key, value in request.overrides.items():
         if own.get(key, value) != value:
@@ -50,4 +51,4 @@ def initial_weights(plan: Plan) -> Weights:
 
 
 def _read(init: str) -> resnet12.Trained:
-    return resnet12.read(*parse_name(init)[:2])
+    return resnet12.read(*parse_name(init))

@@ -2,6 +2,6 @@
 
 from protodiff_jax.hub.embedder import Embedder
 from protodiff_jax.hub.names import DEFAULT_ENCODER
-from protodiff_jax.hub.pretrained import load_pretrained
+from protodiff_jax.hub.pretrained import load_pretrained, pinned_name
 
-__all__ = ["DEFAULT_ENCODER", "Embedder", "load_pretrained"]
+__all__ = ["DEFAULT_ENCODER", "Embedder", "load_pretrained", "pinned_name"]

@@ -1,4 +1,7 @@
-"""What the name of an encoder means: `MODEL[@SIZE][:OPTION...]`, or several joined by `+`."""
+"""What the name of an encoder means: `MODEL[@SIZE][:OPTION...]`, or several joined by `+`.
+
+A model on the Hub may end in `#REVISION`.
+"""
 
 import os
 import re

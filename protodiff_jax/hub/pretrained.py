@@ -42,14 +42,24 @@ def load_pretrained(name: str | os.PathLike[str]) -> Embedder:
     return parts[0] if len(parts) == 1 else join(parts)
 
 
+def pinned_name(name: str | os.PathLike[str]) -> str:
+    """`name`, with the commit of each Hub model in it, so that any machine fetches these files."""
+    parts = []
+    for part in split_name(name):
+        model = parse_name(part)[0]
+        if not (resnet12.is_named(model) or os.path.isdir(model)):
+            bare = model.partition("#")[0]
+            part = f"{bare}#{download.commit_of(model)}{part.removeprefix(model)}"
+        parts.append(part)
+    return "+".join(parts)
+
+
 def _load_one(name: str) -> Embedder:
     model, size, ending = parse_name(name)
     if resnet12.is_named(model):
-        if ending:
-            raise UserError(f"A ResNet-12 has no readout {ending!r}. Leave it out of the name.")
         if size is not None:
             _check_size(size, 1, 16)
-        return resnet12.embedder(model, size)
+        return resnet12.embedder(model, size, ending)
     options = ending.split(":") if ending else []
     for option in options:
         lookup(running.READOUTS | {"bfloat16": None}, option, "readout or precision")
@@ -60,9 +70,9 @@ def _load_one(name: str) -> Embedder:
     with _reading(model):
         network = convert.image_network(config, model)
         inputs = _inputs(model, config, size, getattr(network, "patch", 1))
-        path = download.model_file(model, "model.safetensors")
-        parameters = convert.image_parameters(network, config, _tensors(path), inputs.pixels.size)
-        digest = _digest(path, config)
+        files = download.weight_files(model)
+        parameters = convert.image_parameters(network, config, _tensors(files), inputs.pixels.size)
+        digest = _digest(files, config)
     if isinstance(network, ResNet):
         shapes: list[tuple[int, ...]] = [(1, width) for width in network.widths]
     else:
@@ -84,7 +94,7 @@ def _load_one(name: str) -> Embedder:
             )
         return read_out(sharding.encode_rows(forward, weights, pixels, batch, alone=True))
 
-    shown = Path(model).resolve().name if Path(model).is_dir() else model
+    shown = Path(model).resolve().name if Path(model).is_dir() else model.partition("#")[0]
     return Embedder(
         name=shown + name.removeprefix(model),
         fingerprint=_fingerprint(digest, inputs, readout, bfloat16),
@@ -109,7 +119,7 @@ def _text_encoder(model: str, config: dict[str, Any], digest: str) -> TextEncode
 
     def compute(texts: list[str]) -> np.ndarray:
         with _reading(model):
-            tensors = _tensors(download.model_file(model, "model.safetensors"), text=True)
+            tensors = _tensors(download.weight_files(model), text=True)
             tower, parameters = convert.text_tower(config, tensors)
             scale = np.exp(tensors["logit_scale"])
         ids = download.tokenise(model, texts, len(parameters["positions"]))
@@ -142,28 +152,43 @@ def _inputs(model: str, config: dict[str, Any], size: int | None, patch: int) ->
     return inputs._replace(pixels=dataclasses.replace(inputs.pixels, size=size, resize=resize))
 
 
-def _tensors(path: Path, text: bool = False) -> convert.Tensors:
-    """A file's tensors for texts, or else all of the others, in float32."""
-    with safetensors.safe_open(path, "np") as file:
-        keys = [key for key in file.offset_keys() if key.startswith(("text_", "logit_")) == text]
-        return {key: file.get_tensor(key).astype(np.float32, copy=False) for key in keys}
+def _tensors(files: list[Path], text: bool = False) -> convert.Tensors:
+    """The tensors for texts, or else all of the others, in float32."""
+    return {
+        name: file.get_tensor(name).astype(np.float32, copy=False)
+        for name, file in _by_name(files)
+        if name.startswith(("text_", "logit_")) == text
+    }
+
+
+def _by_name(files: list[Path]) -> Iterator[tuple[str, Any]]:
+    """Each tensor's name, in order, with the open file that holds it."""
+    with contextlib.ExitStack() as stack:
+        holders: dict[str, Any] = {}
+        for path in files:
+            try:
+                file = stack.enter_context(safetensors.safe_open(path, "np"))
+            except safetensors.SafetensorError as error:
+                message = f"{path} is damaged ({error}). Delete it and download again."
+                raise UserError(message) from error
+            holders |= dict.fromkeys(file.keys(), file)
+        yield from sorted(holders.items())
 
 
 def _halved(array: np.ndarray) -> np.ndarray:
     return array.astype(jnp.bfloat16) if array.ndim == 2 else array
 
 
-def _digest(path: Path, config: dict[str, Any]) -> str:
-    """Identifies a model's settings and weights. It is remembered until the file is touched."""
+def _digest(files: list[Path], config: dict[str, Any]) -> str:
+    """Identifies a model's settings and weights. It is remembered until a file is touched."""
     digest = hashlib.sha256(repr(sorted(config.items())).encode())
-    stamp, settled = files_key([path])
+    stamp, settled = files_key(files)
     key = digest.digest() + stamp.encode()
     with Store("digests", "models") as store:
         if known := store.get(key):
             return known.hex()
-        with safetensors.safe_open(path, "np") as file:
-            for name in sorted(file.keys()):
-                digest.update(file.get_tensor(name).tobytes())
+        for name, file in _by_name(files):
+            digest.update(file.get_tensor(name).tobytes())
         if settled:
             store.put({key: digest.digest()})
     return digest.hexdigest()
@@ -181,9 +206,6 @@ def _reading(model: str) -> Iterator[None]:
         raise UserError(f"{model} lacks {error}. {cure}") from error
     except convert.Misfit as error:
         raise UserError(f"The weights of {model} do not fit its config.json. {cure}") from error
-    except safetensors.SafetensorError as error:
-        path = download.model_file(model, "model.safetensors")
-        raise UserError(f"{path} is damaged ({error}). Delete it and download again.") from error
     except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
         raise UserError(
             f"A setting in the JSON files of {model} cannot be used ({str(error)[:200]}). {cure}"

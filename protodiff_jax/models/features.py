@@ -58,7 +58,7 @@ def pool_features(plan: Plan, weights: Weights, pool: Pool) -> np.ndarray:
 def describe_inputs(data: Data) -> str:
     """How a workdir prepares images. Saved classifiers hold its digest, so the text is fixed."""
     fields = f"size={data.store_size}, channels={data.channels}, invert={data.invert}"
-    if data.pixels.stretch:
+    if data.stretch:
         fields += ", stretch=True"
     if data.resize:
         return f"(CroppedPixels({fields}, resize={data.resize}), {data.image_size})"

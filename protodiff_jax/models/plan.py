@@ -20,6 +20,7 @@ class Data:
     name: str
     store_size: int
     resize: int
+    stretch: bool
     image_size: int
     channels: int
     invert: bool
@@ -34,7 +35,7 @@ class Data:
     @property
     def pixels(self) -> Pixels:
         """How images are stored."""
-        return Pixels.stored(self.store_size, self.channels, self.invert, self.resize)
+        return Pixels.stored(self.store_size, self.channels, self.invert, self.resize, self.stretch)
 
 
 @dataclass(frozen=True)

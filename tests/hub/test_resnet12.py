@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from protodiff_jax import UserError, hub, training
+from protodiff_jax import UserError, hub, older_formats, training
 from protodiff_jax.hub import resnet12
 from tests.plans import plan_of
 
@@ -20,7 +20,11 @@ KINDS = {
     "feat": ("params", "encoder.module.layer{}.0.", 92, 84, MINI),
     "rfs": ("model", "module.layer{}.0.", 84, 84, MINI),
     "libfewshot": ("", "emb_func.layer{}.0.", 96, 84, MINI),
+    "libfewshot_last": ("model", "emb_func.layer{}.0.", 96, 84, MINI),
+    "libfewshot_encoder": ("", "layer{}.0.", 96, 84, MINI),
 }
+CIFAR = [0.5071, 0.4867, 0.4408], [0.2675, 0.2565, 0.2761]
+NOISE = np.random.default_rng(0).integers(0, 256, (100, 150, 3), np.uint8)
 
 
 @pytest.fixture(scope="module")
@@ -51,30 +55,88 @@ def blocks(torch):
     return [block(*sizes) for sizes in ((3, 4), (4, 5), (5, 6), (6, 8))]
 
 
-def write(torch, blocks, kind, path):
+def write(torch, blocks, kind, path, flags=None, **more):
     entry, prefix = KINDS[kind][:2]
-    weights = {"classifier.weight": torch.ones(64, 8)}
+    weights = {} if kind == "libfewshot_encoder" else {"classifier.weight": torch.ones(64, 8)}
     for number, block in enumerate(blocks, 1):
         weights |= block.state_dict(prefix=prefix.format(number))
-    stored = {entry: weights, "opt": argparse.Namespace(epochs=1)} if entry else weights
+    weights |= {name: torch.ones(shape) for name, shape in more.items()}
+    stored = {entry: weights, "opt": argparse.Namespace(**flags or {})} if entry else weights
     torch.save(stored, path, _use_new_zipfile_serialization=kind != "feat")
     return str(path)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_features_equal_pytorchs(torch, blocks, kind, tmp_path):
-    *_, resize, size, (mean, std) = KINDS[kind]
-    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (100, 100, 3), np.uint8))
-    edge = (resize - size) // 2
-    pixels = np.asarray(image.resize((resize, resize), Image.BILINEAR))[edge:, edge:][:size, :size]
+def in_pytorch(torch, blocks, pixels, resized, size, statistics):
+    """The features of the centre of an image that is resized to (width, height)."""
+    left, top = ((side - size) // 2 for side in resized)
+    pixels = np.asarray(Image.fromarray(pixels).resize(resized, Image.BILINEAR))
+    pixels = pixels[top:, left:][:size, :size]
+    mean, std = statistics
     maps = torch.tensor((pixels / 255 - mean) / std).float().permute(2, 0, 1)[None]
     leaky, pool = torch.nn.LeakyReLU(0.1), torch.nn.MaxPool2d(2)
     for block in blocks:
         inner = leaky(block.bn2(block.conv2(leaky(block.bn1(block.conv1(maps))))))
         maps = pool(leaky(block.bn3(block.conv3(inner)) + block.downsample(maps)))
-    embedder = hub.load_pretrained(write(torch, blocks, kind, tmp_path / "net.pth"))
-    ours = embedder.encode(embedder.prepare(image)[None])
-    np.testing.assert_allclose(ours, maps.mean((2, 3)).detach(), atol=1e-4)
+    return maps.mean((2, 3)).detach()
+
+
+def embedded(cli, name, tmp_path):
+    Image.fromarray(NOISE).save(tmp_path / "a.png")
+    flags = f"--encoder={name}", f"--data={tmp_path}/a.png", f"--out={tmp_path}/a.npz"
+    status, _, log = cli("embed", *flags, "--overwrite")
+    assert status == 0, log
+    return np.load(tmp_path / "a.npz")["features"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_features_equal_pytorchs(cli, torch, blocks, kind, tmp_path):
+    *_, resize, size, statistics = KINDS[kind]
+    width = resize if kind.startswith("libfewshot") else resize * 3 // 2
+    theirs = in_pytorch(torch, blocks, NOISE, (width, resize), size, statistics)
+    ours = embedded(cli, write(torch, blocks, kind, tmp_path / "net.pth"), tmp_path)
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "clues"),
+    [
+        ("feat", "net.pth:tiered", {}),
+        ("feat", "TieredImageNet-1shot.pth", {}),
+        ("feat", "net.pth", {"fc.weight": (351, 8)}),
+        ("rfs", "net.pth", {"flags": {"dataset": "tieredImageNet"}}),
+    ],
+)
+def test_a_network_for_tiered_imagenet_is_fed_bgr(cli, torch, blocks, kind, name, clues, tmp_path):
+    write(torch, blocks, kind, tmp_path / name.partition(":")[0], **clues)
+    theirs = in_pytorch(torch, blocks, NOISE[..., ::-1].copy(), (126, 84), 84, MINI)
+    np.testing.assert_allclose(embedded(cli, tmp_path / name, tmp_path), theirs, atol=1e-4)
+
+
+def test_rfs_for_cifar_takes_32_pixels_and_a_folders_name_is_not_trusted(
+    cli, torch, blocks, tmp_path
+):
+    (tmp_path / "CIFAR-FS").mkdir()
+    path = write(torch, blocks, "rfs", tmp_path / "CIFAR-FS/net.pth")
+    with pytest.raises(UserError, match="name in :cifar .* or else in :mini"):
+        hub.load_pretrained(path)
+    theirs = in_pytorch(torch, blocks, NOISE, (48, 32), 32, CIFAR)
+    np.testing.assert_allclose(embedded(cli, f"{path}:cifar", tmp_path), theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize("extra", ["layer1.0.se.fc.0.weight", "layer4.1.conv1.weight"])
+def test_weights_that_are_left_over_are_refused(cli, torch, blocks, extra, tmp_path):
+    path = write(torch, blocks, "rfs", tmp_path / "net.pth", **{extra: (4, 4)})
+    status, _, message = cli("eval", f"--encoder={path}", "--data=glyphs:small")
+    assert (status, f"no place for {extra}" in message) == (2, True)
+
+
+def test_plain_reads_any_checkpoint_as_one_for_mini_imagenet_that_is_cropped(
+    torch, blocks, tmp_path
+):
+    path = write(torch, blocks, "libfewshot", tmp_path / "tiered.pth", **{"emb_func.more": (1,)})
+    settings = resnet12.read(path, option="plain").settings
+    assert set(settings) == set(resnet12.KEYS)
+    assert (settings["data.resize"], settings["data.mean"]) == (96, pytest.approx(MINI[0], 1e-5))
 
 
 def test_what_is_no_such_checkpoint_is_refused_by_name(torch, tmp_path):
@@ -133,3 +195,10 @@ def test_the_shipped_network_tells_unseen_classes_apart(cli, real_data, tmp_path
     assert cli("eval", "--encoder=mini-resnet12", *flags)[0] == 0
     (row,) = json.loads((tmp_path / "r.json").read_text())["results"]
     assert row["accuracy"] > 46 and not row["encoder_saw_classes"]
+
+
+def test_a_classifier_of_format_2_keeps_the_way_its_checkpoint_was_read():
+    settings = {"format": 2, "method": None, "fitted_method": "lda", "encoder": "a.pth@64+b:layers"}
+    arrays = {"support": np.ones((2, 3)), "unlabelled": []}
+    converted, _ = older_formats.classifier(settings, arrays, {}, np.asarray)
+    assert converted["encoder"] == "a.pth@64:plain+b:layers"
