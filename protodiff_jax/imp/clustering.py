@@ -1,10 +1,11 @@
 """IMP with no labels: groups features without being told how many groups there are.
 
-The number of clusters is unbounded here, so this is NumPy, a block of examples at a time, and not
+There may be thousands of clusters here, so this is NumPy, a block of examples at a time, and not
 the masked table of `imp.algorithm`. Beyond a sample of fixed size, no examples × examples or
 examples × clusters matrix is ever held.
 """
 
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,8 +13,11 @@ import numpy as np
 from scipy.special import softmax
 from sklearn import metrics
 
+from protodiff_jax.errors import UserError
+
 PASSES = 5
 SAMPLE = 2000
+MOST_CLUSTERS = 25_000
 _BLOCK = 256
 _CANDIDATES = 12
 _SIGMA_OVER_THRESHOLD = 0.01
@@ -40,7 +44,12 @@ def cluster(features: np.ndarray, coarseness: float = 1.0) -> Clustering:
     """
     points = standardise(features)
     sample = points[np.random.default_rng(0).permutation(len(points))[:SAMPLE]]
-    threshold = max(coarseness * choose_threshold(sample), _RESOLUTION)
+    threshold, clarity = choose_threshold(sample)
+    if len(points) > len(sample):
+        finer, its_clarity = threshold_of_small_groups(points, threshold)
+        if its_clarity > max(clarity, 0):
+            threshold = finer
+    threshold = max(coarseness * threshold, _RESOLUTION)
     means = fit_means(sample, threshold)
     if len(points) > len(sample):
         means = fit_means(points, threshold, means)
@@ -61,8 +70,8 @@ def standardise(features: np.ndarray) -> np.ndarray:
     return points
 
 
-def choose_threshold(sample: np.ndarray) -> float:
-    """The λ whose clusters have the best silhouette.
+def choose_threshold(sample: np.ndarray) -> tuple[float, float]:
+    """The λ whose clusters have the best silhouette, and that silhouette.
 
     Candidates run from the usual squared distance to the second-nearest neighbour, which nearly
     isolates each example, to a little above the mean over all pairs. Exact copies count once,
@@ -73,7 +82,7 @@ def choose_threshold(sample: np.ndarray) -> float:
     distances = _distances(sample, sample)
     np.fill_diagonal(distances, 0)
     if len(sample) < 3:
-        return 1.0
+        return 1.0, 1.0
     rank = 2 if len(sample) > 5 else 1
     finest = max(np.median(np.partition(distances, rank)[:, rank]), _RESOLUTION)
     candidates = np.geomspace(finest, max(1.15 * distances.mean(), finest), _CANDIDATES + 1)[1:]
@@ -88,17 +97,45 @@ def choose_threshold(sample: np.ndarray) -> float:
     scores = np.array([silhouette(threshold) for threshold in candidates])
     few = len(sample) <= min(given / 2, max(_FEW_VECTORS, (2 * given) ** 0.5))
     if few and scores.max() < _CLEAR_SILHOUETTE:
-        return float(np.partition(distances, 1)[:, 1].min() ** 2 / 2)
+        return float(np.partition(distances, 1)[:, 1].min() ** 2 / 2), 1.0
     best = candidates[scores >= scores.max() - 1e-6]
-    return float(best[len(best) // 2])
+    return float(best[len(best) // 2]), float(scores.max())
+
+
+def threshold_of_small_groups(points: np.ndarray, coarsest: float) -> tuple[float, float]:
+    """The λ for groups too small to show in a sample, and how clearly it sets them apart.
+
+    A few examples are compared with all. Each scores 1 − a / b, where a is the distance of its
+    farthest neighbour within λ, and b that of the next. That is stricter than a silhouette.
+    """
+    random = np.random.default_rng(0)
+    distinct = np.unique([zlib.crc32(row.tobytes()) for row in points], return_index=True)[1]
+    reach = min(8 * len(points) // SAMPLE, len(distinct) - 1)
+    if reach < 3:
+        return coarsest, 0.0
+    probes = points[random.permutation(distinct)[:_BLOCK]]
+    near = np.zeros((len(probes), 0), np.float32)
+    for rows in np.array_split(distinct, len(distinct) // (4 * SAMPLE) + 1):
+        near = np.sort(np.hstack([near, _distances(probes, points[rows])]))[:, : reach + 1]
+    near = np.maximum(near[:, 1:], _RESOLUTION)
+    candidates = np.geomspace(np.median(near[:, 1]), coarsest, 4 * _CANDIDATES)
+    scores, every = np.zeros(len(candidates)), np.arange(len(near))
+    for place, threshold in enumerate(candidates):
+        inside = (near <= threshold).sum(1)
+        ratios = near[every, inside - 1] / near[every, np.minimum(inside, reach - 1)]
+        scores[place] = np.where(inside >= 2, 1 - np.sqrt(ratios), 0).mean()
+    best = candidates[scores >= scores.max() - 1e-6]
+    return float(best[len(best) // 2]), float(scores.max())
 
 
 def fit_means(points: np.ndarray, threshold: float, means: np.ndarray | None = None) -> np.ndarray:
     """Passes of cluster creation and soft assignment, from `means` or else the first example."""
     means = points[:1] if means is None else means
     for _ in range(PASSES):
-        means = _create(points, means, threshold)
+        before, means = means, _create(points, means, threshold)
         means = _recompute(points, means, _SIGMA_OVER_THRESHOLD * threshold)
+        if before.shape == means.shape and np.abs(before - means).max() < 1e-7:
+            break
     return means
 
 
@@ -128,6 +165,11 @@ def _create(points: np.ndarray, means: np.ndarray, threshold: float) -> np.ndarr
                 starts[row + 1 :] &= distances[row + 1 :] > threshold
         if len(far):
             means = np.concatenate([means, far[starts]])
+        if len(means) > MOST_CLUSTERS:
+            raise UserError(
+                f"There would be more than {MOST_CLUSTERS:,} clusters. Give a higher --coarseness, "
+                "or cluster a part of the data."
+            )
     return means
 
 
@@ -135,11 +177,13 @@ def _recompute(points: np.ndarray, means: np.ndarray, sigma: float) -> np.ndarra
     sums, totals = np.zeros_like(means), np.zeros(len(means), means.dtype)
     for block in _blocks(points):
         distances = _distances(block, means)
-        scores = (distances.min(1, keepdims=True) - distances) / (2 * sigma)
+        nearest = distances.min(1, keepdims=True)
+        near = np.flatnonzero((distances <= nearest + 80 * sigma).any(0))
+        scores = (nearest - distances[:, near]) / (2 * sigma)
         # Subnormal weights would make the matrix product many times slower.
         weights = softmax(np.maximum(scores, -40), axis=1)
-        sums += weights.T @ block
-        totals += weights.sum(0)
+        sums[near] += weights.T @ block
+        totals[near] += weights.sum(0)
     kept = totals >= _LEAST_WEIGHT
     return sums[kept] / totals[kept, None]
 
@@ -153,4 +197,7 @@ def _lengths(rows: np.ndarray) -> np.ndarray:
 
 
 def _distances(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    return np.maximum(_lengths(rows)[:, None] + _lengths(columns) - 2 * (rows @ columns.T), 0)
+    distances = (-2 * rows) @ columns.T
+    distances += _lengths(rows)[:, None]
+    distances += _lengths(columns)
+    return np.maximum(distances, 0, out=distances)

@@ -46,6 +46,28 @@ def test_a_group_that_the_sample_misses_gets_its_own_cluster(monkeypatch):
     assert adjusted_rand_score(labels, clustering.cluster(features).clusters) == 1
 
 
+@pytest.mark.parametrize(("dim", "spread"), [(8, 0.01), (64, 0.1), (256, 0.7)])
+def test_groups_too_small_to_show_in_the_sample_are_found(monkeypatch, dim, spread):
+    monkeypatch.setattr(clustering, "SAMPLE", 80)
+    rng, labels = np.random.default_rng(0), np.arange(4000) % 400
+    features = rng.normal(size=(400, dim))[labels] + spread * rng.normal(size=(4000, dim))
+    assert adjusted_rand_score(labels, clustering.cluster(features).clusters) > 0.99
+
+
+@pytest.mark.parametrize("dim", [1, 2, 64])
+def test_large_groups_are_not_broken_into_neighbourhoods(monkeypatch, dim):
+    monkeypatch.setattr(clustering, "SAMPLE", 200)
+    features, labels = blobs(4000, 3, dim)
+    assert adjusted_rand_score(labels, clustering.cluster(features).clusters) > 0.99
+
+
+def test_too_many_clusters_are_refused(cli, monkeypatch):
+    monkeypatch.setattr(clustering, "MOST_CLUSTERS", 2500)
+    np.savez("x.npz", features=np.random.default_rng(0).normal(size=(3000, 64)))
+    status, printed, log = cli("cluster", "--data=x.npz", "--coarseness=0.3")
+    assert (status, printed, "more than 2,500 clusters" in log) == (2, "", True)
+
+
 def test_copies_do_not_become_clusters_of_their_own():
     features, labels = blobs(60, 3, 8)
     found = clustering.cluster(features.repeat(4, axis=0)).clusters
