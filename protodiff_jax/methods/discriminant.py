@@ -7,7 +7,9 @@ class there is no scatter; with many, the ridge fades.
 """
 
 import math
+from typing import Any, NamedTuple
 
+import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from protodiff_jax.episodes import Task
@@ -16,7 +18,7 @@ from protodiff_jax.methods.base import Fitted
 from protodiff_jax.methods.standardising import class_counts, standardise, standardised
 from protodiff_jax.prototypes import IMPOSSIBLE
 
-# These three and the sharpness in `fit` come from benchmarks/accuracy/practitioner_defaults.py.
+# These three and the sharpness in `_gains` come from benchmarks/accuracy/practitioner_defaults.py.
 RIDGE = 0.3
 VARIANCE_FLOOR = 0.2
 DISTANCE_SHARE = 0.7
@@ -28,8 +30,80 @@ FEW_DIMENSIONS = 16
 _LOUD, _MOST_RAISED = 100.0, 4.0
 
 
+class _Analysis(NamedTuple):
+    """The support in the fit's own coordinates.
+
+    Attributes:
+      frame: the metric, and all else that `score` needs but the weights and biases.
+      directions: of the classes' means, from the centre.
+      residuals: of the examples, from their classes' means.
+      noise: a new example's expected squared distance from its class's true mean.
+      between: that of a true mean from the centre.
+    """
+
+    frame: Fitted
+    directions: Any
+    residuals: Any
+    noise: Any
+    between: Any
+
+
 def fit(key: PRNGKeyArray, task: Task) -> Fitted:
     """Finds the metric, the centre, and each class's direction from the centre."""
+    return _fitted(_analyse(task))
+
+
+def fit_and_leave_out(
+    task: Task, queries: Float[np.ndarray, "query dim"], without: np.ndarray
+) -> tuple[Fitted, Float[np.ndarray, "query way"]]:
+    """The fit, and each query's logits had the support lacked the example that `without` numbers.
+
+    That example's class needs another. Taking it away moves one mean along its residual r, and
+    changes the metric by Sherman and Morrison's formula. So nothing is fitted again, and only the
+    features' scales and the two variances still owe anything to the example.
+    """
+    analysis = frame, directions, residuals, noise, between = _analyse(task)
+    labels, r = task.support_labels[without], residuals[without]
+    own = labels[:, None] == np.arange(task.way)
+    counts, queries = frame["counts"] - own, standardised(frame, queries)
+
+    def of_own(table: np.ndarray) -> np.ndarray:
+        return np.take_along_axis(table, labels[:, None], 1)
+
+    # Inner products in the old metric: q is the query, k each class, and c the example's own.
+    bent_k, bent_r = _apply(frame, directions), _apply(frame, r)
+    table = directions @ bent_k.T
+    q_q, q_k, c_k = _squared_lengths(frame, queries)[:, None], queries @ bent_k.T, table[labels]
+    q_r, r_r = (np.einsum("ij,ij->i", each, bent_r)[:, None] for each in (queries, r))
+    k_r, k_k = r @ bent_k.T, table.diagonal()
+
+    # The own class's mean takes a step along r, and the centre, with it, one along r and c.
+    shares = []
+    for sizes in (counts + own, counts):
+        precisions = (sizes > 0) / (between + noise / np.maximum(sizes, 1))
+        shares.append(of_own(precisions) / precisions.sum(1, keepdims=True))
+    along_c = (shares[0] - shares[1]) / (1 - shares[0])
+    q_step = shares[1] / of_own(counts)
+    k_step = q_step - own / of_own(counts)
+    c_r, c_c = of_own(k_r), of_own(c_k)
+    stretch = 1 / np.maximum(of_own(counts) / (of_own(counts) + 1) - r_r, 1e-4)
+
+    def afterwards(a_b: Any, first: tuple[Any, ...], second: tuple[Any, ...]) -> Any:
+        """A product of two vectors. Each comes as its products with c and r, and its step."""
+        (a_c, a_r, a_step), (b_c, b_r, b_step) = first, second
+        a_b = a_b + along_c * (a_c + b_c) + along_c**2 * c_c
+        a_r, b_r = a_r + along_c * c_r, b_r + along_c * c_r
+        a_b = a_b + a_step * b_r + b_step * a_r + a_step * b_step * r_r
+        return a_b + stretch * (a_r + a_step * r_r) * (b_r + b_step * r_r)
+
+    q, k = (of_own(q_k), q_r, q_step), (c_k, k_r, k_step)
+    gains, biases = _gains(frame, np.maximum(afterwards(k_k, k, k), 0), noise, counts)
+    lengths = np.sqrt(np.maximum(afterwards(q_q, q, q), 0) + frame["height"])
+    logits = (afterwards(q_k, q, k) * gains + biases) / lengths
+    return _fitted(analysis), np.where(counts > 0, logits, IMPOSSIBLE)
+
+
+def _analyse(task: Task) -> _Analysis:
     xp = arrays.namespace(task.support)
     support, fitted = standardise(task)
     labels, mask, counts = task.support_labels, task.support_mask, class_counts(task)
@@ -49,29 +123,42 @@ def fit(key: PRNGKeyArray, task: Task) -> Fitted:
     offsets = _squared_lengths(metric, means - means.sum(0) / way)
     spread = xp.maximum((present * offsets).sum() / xp.maximum(way - 1, 1), 1e-12)
     errors = present * noise / xp.maximum(counts, 1)
-    precisions = present / (xp.maximum(spread - errors.sum() / way, 0.1 * spread) + errors)
+    between = xp.maximum(spread - errors.sum() / way, 0.1 * spread)
+    precisions = present / (between + errors)
     centre = precisions @ means / precisions.sum()
 
-    lift = FEW_DIMENSIONS / support.shape[1]
-    height = lift * spread
-    directions = means - centre
-    # Calibrated on average over the development tasks: more classes and shots want more.
-    shots = counts.sum() / way
-    sharpness = (3.5 + 2 * xp.log(way)) * (1.8 - 0.8 / shots) * (1 + lift)
-    lengths = _squared_lengths(metric, directions) + height
-    # Distance is blended in as the means become reliable, less the part that is their own error.
-    share = DISTANCE_SHARE * (1 - 1 / shots)
-    by_angle = sharpness * (1 - share) / xp.sqrt(lengths)
-    by_distance = sharpness * share / xp.sqrt((present * lengths).sum() / way)
-    gains = by_angle + by_distance
-    return metric | {
+    frame = metric | {
         "origin": fitted["origin"] + centre * scale,
         "scale": scale,
-        "weights": _apply(metric, directions).T * gains,
-        "biases": height * gains - by_distance * (lengths - errors) / 2,
-        "height": height,
+        "height": FEW_DIMENSIONS / support.shape[1] * spread,
         "counts": counts,
     }
+    return _Analysis(frame, means - centre, residuals, noise, between)
+
+
+def _fitted(analysis: _Analysis) -> Fitted:
+    frame, directions, _, noise, _ = analysis
+    gains, biases = _gains(frame, _squared_lengths(frame, directions), noise, frame["counts"])
+    return frame | {"weights": _apply(frame, directions).T * gains, "biases": biases}
+
+
+def _gains(frame: Fitted, lengths: Any, noise: Any, counts: Any) -> tuple[Any, Any]:
+    """Each class's factor and bias, from its direction's squared length and its size."""
+    xp = arrays.namespace(lengths)
+    present = frame["counts"] > 0
+    way = arrays.count(present)
+    # Calibrated on average over the development tasks: more classes and shots want more.
+    shots = frame["counts"].sum() / way
+    lift = FEW_DIMENSIONS / len(frame["scale"])
+    sharpness = (3.5 + 2 * xp.log(way)) * (1.8 - 0.8 / shots) * (1 + lift)
+    lengths = lengths + frame["height"]
+    # Distance is blended in as the means become reliable, less the part that is their own error.
+    share = DISTANCE_SHARE * (1 - 1 / shots)
+    errors = present * noise / xp.maximum(counts, 1)
+    by_angle = sharpness * (1 - share) / xp.sqrt(lengths)
+    by_distance = sharpness * share / xp.sqrt((present * lengths).sum(-1, keepdims=True) / way)
+    gains = by_angle + by_distance
+    return gains, frame["height"] * gains - by_distance * (lengths - errors) / 2
 
 
 def score(fitted: Fitted, queries: Float[Array, "query dim"]) -> Float[Array, "query way"]:
