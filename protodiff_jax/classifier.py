@@ -36,8 +36,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
     Args:
       method: one that needs no training, or one that the workdir trained. By default it is the
-        workdir's headline method, else `lda`, or `mixing` if there are unlabelled examples.
-      encoder: a pretrained encoder's name or folder, such as `facebook/dinov2-small:layers`, or
+        workdir's headline method, else `weighed`.
+      encoder: a pretrained encoder's name or folder, such as `facebook/dinov2-small:readouts`, or
         `best`.
       workdir: a finished training run.
       names: whether labels that are strings count as evidence, where the encoder reads text.
@@ -80,7 +80,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         pool = None
         if has_pool and embedder:
             listed = list_inputs(unlabelled)
-            pool = self._features(embedder, [listed[row] for row in pool_rows(len(listed))])
+            pool = self._features(
+                embedder, [listed[row] for row in pool_rows(len(listed), embedder.width)]
+            )
         elif has_pool:
             pool = self._features(None, unlabelled)[pool_rows(len(unlabelled))]
         columns = self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None
@@ -119,8 +121,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def held_out_proba(self) -> np.ndarray:
         """Each training example's probabilities, from a fit that left it and its relatives out.
 
-        A low one for its own class suggests a wrong label. A class's only example gets NaN. Above
-        128 examples, or with unlabelled ones, a few examples of each class are left out at a time.
+        A low one for its own class suggests a wrong label. A class's only example gets NaN. With
+        unlabelled examples, a few examples of each class are left out at a time.
         """
         return self._fitted().held_out_probabilities()
 

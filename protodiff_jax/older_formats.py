@@ -74,8 +74,18 @@ def classifier(
             settings[key] = _UNTRAINED.get(settings[key], settings[key])
     features = arrays["support"]
     count, copies = len(features), arrays.get("copies", np.arange(len(features)))
+    # The method was the one source of evidence, and its temperature was among the review's fields.
+    settings["sources"] = []
+    if any(key.startswith("fitted/") for key in arrays):
+        weight = 1 / settings["temperature"]
+        name = settings["fitted_method"]
+        settings["sources"] = [("the examples", 0, features.shape[1], weight, name)]
+        arrays = {key.replace("fitted/", "fitted/0/"): array for key, array in arrays.items()}
+    if review := settings["review"]:
+        settings["review"] = [*review[:3], review[4]]
     unknown = np.zeros(count, np.uint64)
-    marks = {"digests": unknown, "origins": unknown, "guessed": np.zeros(count, bool)}
+    marks = {"digests": unknown, "origins": unknown, "roles": np.zeros(count, np.uint8)}
+    marks |= {"held_out_labels": np.full(count, -1), "held_out_confidence": np.zeros(count)}
     marks["sketches"] = sketch(arrays.get("thumbnails", features[:, :0]))
     return settings, arrays | marks | {"features": features, "copies": copies, "relatives": copies}
 

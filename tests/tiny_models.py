@@ -126,3 +126,9 @@ def picture(colour, seed=0, size=(30, 24)):
     colour = ImageColor.getrgb(colour) if isinstance(colour, str) else colour
     blotches = np.clip(np.array(colour) + 35 * noise((3, 4, 3), seed), 0, 255).astype(np.uint8)
     return Image.fromarray(blotches).resize(size, Image.Resampling.BILINEAR)
+
+
+def scene(seed, colour="#888", size=(72, 72)):
+    """As `picture`, but with detail, and unlike that of any other seed."""
+    blotches = ImageColor.getrgb(colour) + np.random.default_rng(seed).normal(0, 35, (9, 9, 3))
+    return Image.fromarray(np.uint8(blotches.clip(0, 255))).resize(size, Image.Resampling.BICUBIC)

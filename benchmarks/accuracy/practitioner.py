@@ -1,4 +1,4 @@
-"""What `predict`'s defaults score on EuroSAT and CropDisease, which chose none of them.
+"""`lda` on `:layers` beside other methods, on EuroSAT and CropDisease.
 
     python -m benchmarks.accuracy.practitioner --data=FOLDER [--tables=accuracy,...]
 
@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from scipy.special import softmax
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
@@ -20,9 +19,10 @@ from sklearn.preprocessing import StandardScaler
 from benchmarks.accuracy import practitioner_tasks as tasks
 from benchmarks.accuracy.practitioner_sets import interval
 from benchmarks.accuracy.practitioner_tasks import Episodes, draw_episodes, print_table
-from protodiff_jax import FewShotClassifier, hub
+from protodiff_jax import hub
 from protodiff_jax.data.folders import list_classes
 from protodiff_jax.hub.features import embed_files
+from protodiff_jax.hub.names import PLAIN_ENCODER
 from protodiff_jax.labelling.labeller import Labeller
 from protodiff_jax.labelling.seen import Seen
 from protodiff_jax.methods import novelty
@@ -30,7 +30,6 @@ from protodiff_jax.models.names import METHODS
 
 FOLDERS = {"EuroSAT": "eurosat/2750", "CropDisease": "crop-disease"}
 QUERIES = 15
-LDA = METHODS["lda"]
 
 Rows = Iterator[tuple[object, ...]]
 
@@ -42,7 +41,7 @@ def each_task(features: np.ndarray, episodes: Episodes) -> Iterator[tuple[np.nda
 
 
 def accuracy(features: np.ndarray, labels: np.ndarray) -> Rows:
-    """5-way 5-shot, 600 tasks|Accuracy|Less the default's"""
+    """5-way 5-shot, 600 tasks|Accuracy|Less `lda`'s"""
     episodes = draw_episodes(labels, [5] * 5, QUERIES, 600)
     token = features[:, : features.shape[1] // 4]
     # With all its components PCA is a rotation, which changes nothing but the time.
@@ -63,26 +62,6 @@ def accuracy(features: np.ndarray, labels: np.ndarray) -> Rows:
     for name, each in scores.items():
         found = tasks.accuracies(each, episodes)
         yield name, interval(found), interval(found - default, "+")
-
-
-def confidence(features: np.ndarray, labels: np.ndarray) -> Rows:
-    """Task|Accuracy|Mean confidence|ECE|ECE with no fitted temperature"""
-    for way, shot, count in ((5, 1, 200), (5, 5, 100), (labels.max() + 1, 15, 6)):
-        episodes = draw_episodes(labels, [shot] * way, QUERIES, count)
-        chances = np.array(
-            [
-                FewShotClassifier().fit(support, episodes.support_labels).predict_proba(query)
-                for support, query in each_task(features, episodes)
-            ]
-        )
-        fixed = softmax(tasks.episode_logits(LDA, features, episodes), axis=2)
-        yield (
-            f"{way}-way {shot}-shot",
-            interval(tasks.accuracies(chances, episodes)),
-            100 * chances.max(axis=2).mean(),
-            tasks.calibration_error(chances, episodes),
-            tasks.calibration_error(fixed, episodes),
-        )
 
 
 def unknown(features: np.ndarray, labels: np.ndarray) -> Rows:
@@ -112,35 +91,17 @@ def suspects(features: np.ndarray, labels: np.ndarray) -> Rows:
     yield "5-way 5-shot", 100 * caught.mean(), np.mean([*map(len, named)]) - caught.mean()
 
 
-def unlabelled(features: np.ndarray, labels: np.ndarray) -> Rows:
-    """Queries as unlabelled examples, 50 tasks|Accuracy|Gain over lda without them|ECE"""
-    for shot in (1, 5):
-        episodes = draw_episodes(labels, [shot] * 5, QUERIES, 50)
-        chances = np.array(
-            [
-                FewShotClassifier()
-                .fit(support, episodes.support_labels, query)
-                .predict_proba(query)
-                for support, query in each_task(features, episodes)
-            ]
-        )
-        found = tasks.accuracies(chances, episodes)
-        gains = found - tasks.accuracies(tasks.episode_logits(LDA, features, episodes), episodes)
-        error = tasks.calibration_error(chances, episodes)
-        yield f"5-way {shot}-shot", interval(found), interval(gains, "+"), error
-
-
 # Each one's docstring is its table's header.
-TABLES = {each.__name__: each for each in (accuracy, confidence, unknown, suspects, unlabelled)}
+TABLES = {each.__name__: each for each in (accuracy, unknown, suspects)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("data"))
     parser.add_argument("--tables", default=",".join(TABLES))
-    parser.add_argument("--examples", type=int, default=150, help="the first so many of a class")
+    parser.add_argument("--examples", type=int, default=50, help="the first so many of a class")
     arguments = parser.parse_args()
-    embedder, sets = hub.load_pretrained(hub.DEFAULT_ENCODER), {}
+    embedder, sets = hub.load_pretrained(PLAIN_ENCODER), {}
     for name, folder in FOLDERS.items():
         classes = [
             paths[: arguments.examples] for paths in list_classes(arguments.data / folder).values()

@@ -1,4 +1,4 @@
-"""The choices behind `predict`'s defaults, made on development tasks.
+"""The choices behind `lda`, `:layers` and `--unknown`, made on development tasks.
 
     python -m benchmarks.accuracy.practitioner_defaults --data=FOLDER [--tables=encoders,...]
 
@@ -23,8 +23,8 @@ from benchmarks.accuracy.practitioner_tasks import CLASSES, EXAMPLES, draw_episo
 from protodiff_jax import hub
 from protodiff_jax.hub.embedder import side_by_side, unit_rows
 from protodiff_jax.hub.features import embed_files
-from protodiff_jax.methods import Method, calibration, discriminant, novelty, support_only
-from protodiff_jax.methods.arrays import numpy_task
+from protodiff_jax.hub.names import PLAIN_ENCODER
+from protodiff_jax.methods import Method, discriminant, novelty, support_only
 from protodiff_jax.models.names import METHODS
 
 DINO = "facebook/dinov2-small"
@@ -57,7 +57,7 @@ def by_set(features: np.ndarray, labels: np.ndarray = LABELS) -> np.ndarray:
     return np.asarray(features).reshape(-1, len(labels), features.shape[1])
 
 
-def features_of(images: Images, name: str = hub.DEFAULT_ENCODER) -> np.ndarray:
+def features_of(images: Images, name: str = PLAIN_ENCODER) -> np.ndarray:
     every = [image for each in images.values() for image in each]
     return embed_files(hub.load_pretrained(name), every)
 
@@ -120,41 +120,6 @@ def methods(images: Images) -> None:
     print_table(("Method", *shots), rows())
 
 
-def held_out_logits(support: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Each example's logits, from a fit of `lda` that left it out."""
-    task = numpy_task(support, labels, labels.max() + 1, support[:0])
-    return np.concatenate([logits for _, logits in calibration.held_out(LDA, task)])
-
-
-def confidence(images: Images) -> None:
-    """How sharp the logits start, and how far the support may move them."""
-    sets = by_set(features_of(images))
-    doubts = (0.25, 0.5, 1.0)
-
-    def row(way: int, shot: int) -> tuple[object, ...]:
-        episodes = draw_episodes(LABELS, [shot] * way, 10, 200 // way)
-        logits = np.stack([tasks.episode_logits(LDA, features, episodes) for features in sets])
-        truth = np.broadcast_to(episodes.query_labels, logits.shape[:3])
-        with mock.patch.object(calibration, "TEMPERATURE_DOUBT", np.inf):
-            best = calibration.fit_temperature(logits.reshape(-1, way), truth.ravel())
-        temperatures = np.ones((1 + len(doubts), *logits.shape[:2], 1, 1))
-        for place in np.ndindex(logits.shape[:2]) if shot > 1 else ():
-            support = sets[place[0], episodes.support[place[1]]]
-            labels = episodes.support_labels
-            held = held_out_logits(support, labels)
-            for column, doubt in enumerate(doubts, 1):
-                with mock.patch.object(calibration, "TEMPERATURE_DOUBT", doubt):
-                    temperatures[column][place] = calibration.fit_temperature(held, labels)
-        chances = softmax(logits / temperatures, axis=-1)
-        errors = [np.mean([tasks.calibration_error(c, episodes) for c in each]) for each in chances]
-        return way, shot, f"{best:.2f}", *errors
-
-    print_table(
-        ("Way", "Shot", "Best temperature", "ECE, fixed", *(f"ECE, doubt {d}" for d in doubts)),
-        (row(*size) for size in ((2, 1), (5, 1), (16, 1), (2, 5), (5, 2), (5, 5), (16, 5))),
-    )
-
-
 def unknown(images: Images) -> None:
     """Which score tells five further classes from the five known ones, by AUROC in %."""
     episodes = draw_episodes(LABELS, [5] * 5, 10, 50, strangers=5)
@@ -177,29 +142,7 @@ def unknown(images: Images) -> None:
     print_table(("Score", *images, "Mean"), ((name, *row, row.mean()) for name, row in rows))
 
 
-def suspects(images: Images) -> None:
-    """At which odds to name a support image, when every fifth class has lost one to the next."""
-    sets, odds = by_set(features_of(images)), np.array([5, 10, 20, 50, 100])
-
-    def row(way: int) -> tuple[object, ...]:
-        episodes = draw_episodes(LABELS, [5] * way, 1, 75 // way)
-        wrong = np.arange(5 * way) % 25 == 0
-        given, named = episodes.support_labels + wrong, []
-        for support in np.concatenate(sets[:, episodes.support]):
-            held = held_out_logits(support, given)
-            held /= calibration.fit_temperature(held, given)
-            named.append(
-                held.max(axis=1) - held[np.arange(len(given)), given] >= np.log(odds[:, None])
-            )
-        shares = 100 * np.mean(named, axis=0)
-        return way, *(f"{each[wrong].mean():.0f}, {each[~wrong].mean():.1f}" for each in shares)
-
-    print_table(("Way", *(f"{each}:1 names % of wrong, right" for each in odds)), map(row, (5, 15)))
-
-
-TABLES = {
-    each.__name__: each for each in (readouts, encoders, methods, confidence, unknown, suspects)
-}
+TABLES = {each.__name__: each for each in (readouts, encoders, methods, unknown)}
 
 
 def main() -> None:

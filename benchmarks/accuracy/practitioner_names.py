@@ -20,7 +20,7 @@ from benchmarks.accuracy import practitioner_sets as sets
 from benchmarks.accuracy.practitioner_sets import Photos, interval
 from benchmarks.accuracy.practitioner_tasks import print_table
 from protodiff_jax.hub.names import BEST_ENCODER, DEFAULT_ENCODER
-from protodiff_jax.labelling import class_names, labeller
+from protodiff_jax.labelling import class_names, evidence
 from protodiff_jax.labelling.labeller import Labeller
 from protodiff_jax.labelling.seen import Seen
 from protodiff_jax.methods.calibration import expected_calibration_error
@@ -108,15 +108,13 @@ def tuning(open_sets: Callable[..., dict[str, Photos]], draws: int) -> None:
         return name, shot, *accuracies.mean(1), accuracies.mean(), errors.mean()
 
     def rows() -> Iterator[Row]:
-        pooled = BEST_ENCODER.removesuffix(":layers")
-        for encoder in (DEFAULT_ENCODER, SIGLIP, pooled, pooled.replace(":layers", ""), "best"):
+        for encoder in (DEFAULT_ENCODER, SIGLIP, BEST_ENCODER.removesuffix(":layers"), "best"):
             yield row(f"`{encoder}`", Labeller(encoder=encoder))
         yield row("names off", replace(BEST, names=False))
         yield row("names swapped", BEST, rename=swapped)
         for module, constant, values, shot, rename in (
-            (class_names, "SHARE", (0.5, 1.0), 1, None),
-            (class_names, "DOUBT", (0.5, 0.8, 0.95), 1, numbered),
-            (labeller, "JOINED_TEMPERATURE", (0.5, 0.75), 1, None),
+            (evidence, "NAMES_WEIGHT", (0.05, 0.1, 0.4), 1, None),
+            (evidence, "NAMES_WEIGHT", (0.05, 0.1, 0.4), 1, numbered),
             (class_names, "CENTRING", (0.5, 1.0), 1, None),
             (class_names, "WEIGHT_ALONE", (0.5, 0.7, 1.0), 0, None),
         ):

@@ -18,6 +18,7 @@ from protodiff_jax.hub import load_pretrained
 from protodiff_jax.hub.embedder import side_by_side
 from protodiff_jax.hub.features import embed_files
 from protodiff_jax.hub.names import split_name
+from protodiff_jax.labelling.seen import LOOKS, Seen
 
 # Folders whose own names say nothing, and what a user would call them.
 _DOGS = {
@@ -33,19 +34,26 @@ _DOGS = {
 }
 _LETTERS = {f"character{n:02}": f"letter {each}" for n, each in enumerate(ascii_lowercase, 1)}
 _NAMES = _DOGS | _LETTERS
-# The folders of each set, and how many images a class gives. The innermost folders are the classes.
+# The folders of each set, and how many images a class gives: its last, if that is negative. The
+# innermost folders are the classes.
 TUNING = {
     "clothing": (["clothing"], 24),
     "steel": (["steel"], 24),
-    "miniImageNet": (["mini-imagenet/val"], 10),
-    "dogs": ([f"mini-imagenet/train/{folder}" for folder in _DOGS], 14),
-    "letters": (["omniglot/images_background/Latin"], 8),
+    "hand signs": (["hand-signs"], 24),
+    "miniImageNet": (["mini-imagenet/val"], 14),
+    "dogs": ([f"mini-imagenet/train/{folder}" for folder in _DOGS], 16),
+    "Greek letters": (["omniglot/images_background/Greek"], 12),
 }
 REPORTING = {
     "grocery": (["grocery/train", "grocery/test"], 11),
     "trash": (["trash"], 40),
     "EuroSAT": (["eurosat/2750"], 30),
     "CropDisease": (["crop-disease"], 24),
+}
+# Shapes, on which frozen encoders do badly. These are not the images that settings were chosen on.
+SHAPES = {
+    "hand signs": (["hand-signs"], -30),
+    "Latin letters": (["omniglot/images_background/Latin"], 12),
 }
 _embedder = functools.cache(load_pretrained)
 
@@ -60,10 +68,14 @@ class Photos(NamedTuple):
         """A transformer's own output is the first quarter of its `:layers`, so one run serves."""
         parts = []
         for name in split_name(encoder):
-            pooled = ":layers" not in name
+            pooled = "/" in name and ":layers" not in name and ":readouts" not in name
             rows = embed_files(_embedder(name + ":layers" * pooled), self.files)
             parts.append(np.split(rows, 4, axis=1)[0] if pooled else rows)
         return side_by_side(parts)
+
+    def seen(self, encoder: str) -> Seen:
+        """The features, and the thumbnails by which `predict` would find related images."""
+        return Seen.of(self.features(encoder), embed_files(LOOKS, self.files), self.files)
 
     def draws(self, shot: int, count: int) -> Iterator[np.ndarray]:
         """Masks of the support. All other images are the queries."""
@@ -80,7 +92,8 @@ def open_sets(data: Path, sets: dict[str, tuple[list[str], int]]) -> dict[str, P
         classes: dict[str, list[Path]] = {}
         for file in (file for folder in folders for file in sorted(list_images(data / folder))):
             classes.setdefault(file.parent.name, []).append(file)
-        files = [file for label in sorted(classes) for file in classes[label][:most]]
+        part = slice(most) if most > 0 else slice(most, None)
+        files = [file for label in sorted(classes) for file in classes[label][part]]
         labels = [_NAMES.get(file.parent.name, file.parent.name) for file in files]
         opened[name] = Photos(files, np.array(labels))
     return opened

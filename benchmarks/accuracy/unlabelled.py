@@ -284,7 +284,9 @@ class Benchmark:
                 pairs = []
                 for case in self._trials(uneven_queries, data, 4, self.draws // 4):
                     support, labels = map(np.asarray, case.task[:2])
-                    labeller = Labeller().learn(Seen.of(support), labels, unlabelled=case.queries)
+                    labeller = Labeller("mixing").learn(
+                        Seen.of(support), labels, unlabelled=case.queries
+                    )
                     found = labeller.probabilities(case.queries).argmax(1)
                     assert labeller.review
                     pairs.append((labeller.review.accuracy, accuracy(found, case)))
@@ -311,7 +313,7 @@ class Benchmark:
                 support, queries = Seen.of(features[:1500]), features[1500:]
                 for pool in (None, queries):
                     start = time.process_time()
-                    labeller = Labeller().learn(support, labels[:1500], unlabelled=pool)
+                    labeller = Labeller("mixing").learn(support, labels[:1500], unlabelled=pool)
                     found = labeller.probabilities(queries).argmax(1)
                     seconds = time.process_time() - start
                     right = float(100 * (found == labels[1500:]).mean())

@@ -18,6 +18,7 @@ from protodiff_jax import hub
 from protodiff_jax.data.images import read_image
 from protodiff_jax.files import atomic_path
 from protodiff_jax.hub.features import embed_files
+from protodiff_jax.hub.names import PLAIN_ENCODER
 
 DINO_98, DINO_56 = "facebook/dinov2-small@98:layers", "facebook/dinov2-small@56:layers"
 RESNET, SIGLIP = "timm/resnet18.a1_in1k@96:layers", "google/siglip-base-patch16-224:layers"
@@ -85,7 +86,7 @@ def sets(data: Path) -> dict[str, tuple[str, Callable[[], Classes]]]:
     def characters() -> Classes:
         return dict([*folders(data / "omniglot/images_background").items()][::4])
 
-    default = hub.DEFAULT_ENCODER
+    default = PLAIN_ENCODER
     return {
         "tuning/clothing": (default, under("clothing")),
         "tuning/steel": (default, under("steel")),

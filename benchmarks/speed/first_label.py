@@ -22,7 +22,7 @@ def noise():
     return Image.frombytes("RGB", (256, 256), os.urandom(256 * 256 * 3))
 """
 _FIT = """
-model = FewShotClassifier(encoder="facebook/dinov2-small:layers")
+model = FewShotClassifier(encoder="facebook/dinov2-small:readouts")
 model.fit([noise() for _ in range(10)], [*"abcde"] * 2).save("saved")
 """
 _LABEL = """

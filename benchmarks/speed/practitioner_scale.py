@@ -2,7 +2,7 @@
 
     python -m benchmarks.speed.practitioner_scale
 
-The images are noise. The default encoder sees them at 14 pixels, which keeps its weights and the
+The images are noise. The default encoder sees them at 28 pixels, which keeps its weights and the
 size of its features, and takes minutes instead of hours.
 """
 
@@ -49,7 +49,7 @@ def measure(root: Path, encoder: str, way: int, shot: int, queries: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--encoder", default="facebook/dinov2-small@14:layers")
+    parser.add_argument("--encoder", default="facebook/dinov2-small@28:readouts")
     parser.add_argument("--sizes", default="5x5x100000,2000x3x1000", help="WAYxSHOTxQUERIES,...")
     arguments = parser.parse_args()
     print("| Classes | Shots | Queries | CPU seconds | Peak memory, GB |\n" + "|---" * 5 + "|")

@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
     support, known = {}, None
     if arguments.support:
         near, column = [user_path(arguments.data)], arguments.label_column
-        labels, guesses = read_labelled(
+        labels, guesses, *_ = read_labelled(
             arguments.support, arguments.nested, near=near, present=set(paths), label_column=column
         )
         support = {file: label for file, label in labels.items() if file not in guesses}

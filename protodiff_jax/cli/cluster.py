@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds this command's flags."""
-    add_encoder_flags(parser, required=False)
+    add_encoder_flags(parser, required=False, default="facebook/dinov2-small:layers")
     add = parser.add_argument
     add("--data", required=True, metavar="PATH", help="images, a data set, or .npz features")
     add("--label-column", metavar="NAME", help="a table's column of labels, if two could be it")

@@ -64,27 +64,29 @@ def check_apart(
         written[real] = name
 
 
-def add_encoder_flags(parser: argparse.ArgumentParser, required: bool) -> None:
+def add_encoder_flags(
+    parser: argparse.ArgumentParser, required: bool, default: str = "facebook/dinov2-small:readouts"
+) -> None:
     """Adds `--workdir` and `--encoder`, of which at most one may be given."""
     group = parser.add_mutually_exclusive_group(required=required)
+    parser.set_defaults(default_encoder=default)
     group.add_argument("--workdir", type=user_path, metavar="DIR", help="a finished training run")
     group.add_argument(
         "--encoder",
         metavar="NAME",
         help="`best`, or a pretrained DINOv2, SigLIP, ViT or ResNet, as a Hugging Face name or a "
-        "folder; it may end in @PIXELS, :layers or :bfloat16, and + joins several"
-        + ("" if required else " (default: facebook/dinov2-small:layers)"),
+        "folder; it may end in @PIXELS, :readouts, :layers or :bfloat16, and + joins several"
+        + ("" if required else f" (default: {default})"),
     )
 
 
 def load_embedder(arguments: argparse.Namespace) -> "Embedder":
     """The encoder of the workdir's headline method, or else a pretrained one."""
-    from protodiff_jax.hub.names import DEFAULT_ENCODER
     from protodiff_jax.labelling.labeller import open_embedder
 
     is_default = arguments.encoder is None and arguments.workdir is None
     embedder = open_embedder(
-        DEFAULT_ENCODER if is_default else arguments.encoder, arguments.workdir
+        arguments.default_encoder if is_default else arguments.encoder, arguments.workdir
     )
     assert embedder is not None
     return embedder

@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--method",
         metavar="NAME",
-        help="default: the workdir's headline method, else lda, or mixing with --unlabelled",
+        help="default: the workdir's headline method, else weighed",
     )
     add(
         "--unknown",
@@ -83,7 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     labeller, inputs = _learn_and_save(arguments) if arguments.save else _learn(arguments)
     support, _, queries, _, truth = inputs
-    notes = [prediction.summary(labeller), *labeller.warnings()]
+    notes = [prediction.summary(labeller), *prediction.reliance(labeller), *labeller.warnings()]
     for note in notes:
         logger.info("%s", note)
     # Standard output carries the table itself when no file does.
@@ -163,9 +163,10 @@ def _learn(arguments: argparse.Namespace) -> tuple["Labeller", _Inputs]:
 
 def _start(arguments: argparse.Namespace) -> "Labeller":
     """An empty labeller or the saved one, with the choices that the flags make."""
-    from protodiff_jax.hub.names import DEFAULT_ENCODER
+    from protodiff_jax.hub.names import DEFAULT_ENCODER, PLAIN_ENCODER
     from protodiff_jax.labelling import saving
     from protodiff_jax.labelling.labeller import Labeller
+    from protodiff_jax.models.names import WEIGHED
 
     choices = {"method": arguments.method, "prompt": arguments.prompt}
     choices = {key: value for key, value in choices.items() if value is not None}
@@ -174,7 +175,9 @@ def _start(arguments: argparse.Namespace) -> "Labeller":
     encoder, workdir = arguments.encoder, arguments.workdir
     if not arguments.model:
         if encoder is None and workdir is None:
-            encoder = "best" if arguments.classes else DEFAULT_ENCODER
+            encoder = DEFAULT_ENCODER if arguments.method in (None, WEIGHED) else PLAIN_ENCODER
+            if arguments.classes:
+                encoder = "best"
         return Labeller(encoder=encoder, workdir=workdir, **choices)
     labeller = saving.load(arguments.model, encoder, workdir)
     if labeller.fingerprint is None:
@@ -221,7 +224,8 @@ def _read_truth(arguments: argparse.Namespace, queries: list[Path], classes: set
     from protodiff_jax.labelling.scoring import match_truth
 
     path = arguments.truth
-    truth = match_truth(queries, *_read_labelled(arguments, path, classes, all_splits=True))
+    listed = _read_labelled(arguments, path, classes, all_splits=True)
+    truth = match_truth(queries, listed.labels, listed.guesses)
     if truth.guesses and not truth.labels:
         raise UserError(
             f"{path} holds guesses, and no accuracy can come from those. Give true labels, or "

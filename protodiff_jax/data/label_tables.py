@@ -23,6 +23,7 @@ class Entry(NamedTuple):
       split: as a table's cell or a folder spells it; empty if there are no splits.
       is_guess: a program gave the label, so it is no measure of accuracy.
       line: of the table, if there is one.
+      is_check: None unless the table has the column `check`, which marks random images.
     """
 
     file: str
@@ -30,6 +31,7 @@ class Entry(NamedTuple):
     split: str = ""
     is_guess: bool = False
     line: int = 0
+    is_check: bool | None = None
 
 
 def is_table(path: Path) -> bool:
@@ -84,6 +86,7 @@ def read_entries(
     if labels is None:
         raise UserError(f"{path} names images, and has no column of labels. Add one.")
     splits, confidences = columns.split_column(table), table.find("confidence")
+    checks = table.find("check")
     are_clusters = not label_column and table.headers == ["path", "cluster"]
     entries = []
     for (line, cells), label in zip(table.rows, labels, strict=True):
@@ -96,7 +99,8 @@ def read_entries(
                     "or remove the line."
                 )
             split = "" if splits is None else cells[splits]
-            entries.append(Entry(cells[images], label, split, bool(is_guess), line))
+            is_check = None if checks is None else cells[checks].lower() in ("yes", "true", "1")
+            entries.append(Entry(cells[images], label, split, bool(is_guess), line, is_check))
     files = finder.locate([Named(entry.line, entry.file, entry.label) for entry in entries])
     return _once(path, [x._replace(file=file) for x, file in zip(entries, files, strict=True)])
 

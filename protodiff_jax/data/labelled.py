@@ -28,10 +28,18 @@ logger = logging.getLogger(__name__)
 
 
 class Labelled(NamedTuple):
-    """Each image's label, and the images whose labels are a program's guesses."""
+    """Each image's label, and the images that are not simply the user's own examples.
+
+    Attributes:
+      guesses: those whose labels are a program's.
+      chosen: those that were chosen as worth labelling, and so are no fair sample.
+      checks: those that were drawn at random, to measure the accuracy.
+    """
 
     labels: dict[Path, str]
     guesses: frozenset[Path]
+    chosen: frozenset[Path] = frozenset()
+    checks: frozenset[Path] = frozenset()
 
 
 def read_labelled(
@@ -78,7 +86,12 @@ def read_labelled(
     labels = {Path(shown(x.file)): spelling[loose[printable(x.label)]] for x in found}
     place = {label: index for index, label in enumerate(order_classes(labels.values()))}
     ordered = sorted(labels.items(), key=lambda item: (place[item[1]], item[0].parts))
-    return Labelled(dict(ordered), frozenset(Path(shown(x.file)) for x in found if x.is_guess))
+    return Labelled(
+        dict(ordered),
+        guesses=frozenset(Path(shown(x.file)) for x in found if x.is_guess),
+        chosen=frozenset(Path(shown(x.file)) for x in found if x.is_check is False),
+        checks=frozenset(Path(shown(x.file)) for x in found if x.is_check),
+    )
 
 
 def read_images(path: Path) -> list[Path]:

@@ -9,6 +9,8 @@ from PIL import Image, ImageOps
 from protodiff_jax.errors import UserError
 
 _LONGEST_SHAPE = 15
+# The level of every channel around an image that is shown whole.
+PADDING = 128
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Pixels:
         downwards, as by transformers.
       channels: 3 for RGB, or 1 for grey.
       invert: light becomes dark.
+      whole: nothing is cut off. The longer side is made `size` long, and the image is centred on
+        `PADDING`, with the odd pixel of a margin after it.
     """
 
     size: int
@@ -34,6 +38,7 @@ class Pixels:
     rounds_margin: bool = True
     channels: int = 3
     invert: bool = False
+    whole: bool = False
 
     def __post_init__(self) -> None:
         sides = (self.size, self.resize or self.size)
@@ -66,6 +71,8 @@ class Pixels:
         return 255 - values if self.invert else values
 
     def _square(self, image: Image.Image) -> Image.Image:
+        if self.whole:
+            return self._padded(image)
         if not self.resize:
             return ImageOps.fit(image, (self.size, self.size), self.resample)
         width = height = self.resize
@@ -76,6 +83,13 @@ class Pixels:
         left, top = (halve((side - self.size) / 2) for side in (width, height))
         resized = image.resize((width, height), self.resample)
         return resized.crop((left, top, left + self.size, top + self.size))
+
+    def _padded(self, image: Image.Image) -> Image.Image:
+        width, height = (max(self.size * side // max(image.size), 1) for side in image.size)
+        square = Image.new(image.mode, (self.size, self.size), (PADDING,) * self.channels)
+        corner = (self.size - width) // 2, (self.size - height) // 2
+        square.paste(image.resize((width, height), self.resample), corner)
+        return square
 
 
 def _middle_of_strip(image: Image.Image) -> Image.Image:

@@ -3,11 +3,14 @@
 import dataclasses
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
+
+# Joined encoders' errors partly cancel, so together they weigh more than one does.
+_JOINED = 0.3
 
 
 class TextEncoder(NamedTuple):
@@ -23,6 +26,21 @@ class TextEncoder(NamedTuple):
     encode: Callable[[Sequence[str]], np.ndarray]
 
 
+class Readout(NamedTuple):
+    """Some of an image's features, which the method `weighed` takes as one source of evidence.
+
+    Attributes:
+      start: the first of those features.
+      stop: the one after the last.
+      weight: what it counts for until held-out examples say otherwise.
+    """
+
+    name: str
+    start: int
+    stop: int
+    weight: float
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Embedder:
     """Turns images into features, whether its weights came from a model hub or a workdir.
@@ -35,6 +53,9 @@ class Embedder:
       text: its text tower, if it has one.
       parts: the embedders that it joins, if any. Each keeps its own features in the cache.
       width: how many features it gives. Only one that is joined to others needs to say.
+      readouts: none if its features are all one.
+      tuned_on: the `digests`, `sketches` and `origins` of the images whose labels it has learnt,
+        as `labelling.seen` makes them. No accuracy, weight or confidence may rest on those.
     """
 
     name: str
@@ -44,6 +65,8 @@ class Embedder:
     text: TextEncoder | None = None
     parts: tuple["Embedder", ...] = ()
     width: int = 0
+    readouts: tuple[Readout, ...] = ()
+    tuned_on: tuple[Mapping[str, np.ndarray], ...] = ()
 
 
 def join(parts: Sequence[Embedder]) -> Embedder:
@@ -63,14 +86,20 @@ def join(parts: Sequence[Embedder]) -> Embedder:
         batches = zip(parts, pieces, shapes, strict=True)
         return side_by_side([part.encode(x.reshape(-1, *shape)) for part, x, shape in batches])
 
-    text, width = None, 0
+    text, width, readouts = None, 0, []
     for part in parts:
+        for name, start, stop, weight in part.readouts or [(part.name, 0, part.width, 1.0)]:
+            share = weight * len(parts) ** (_JOINED - 1)
+            readouts.append(Readout(name, width + start, width + stop, share))
         if text is None and part.text:
             text = part.text._replace(start=width + part.text.start)
         width += part.width
     name = "+".join(part.name for part in parts)
     fingerprint = hashlib.sha256("+".join(part.fingerprint for part in parts).encode()).hexdigest()
-    return Embedder(name, fingerprint, prepare, encode, text, tuple(parts), width)
+    tuned_on = tuple(marks for part in parts for marks in part.tuned_on)
+    return Embedder(
+        name, fingerprint, prepare, encode, text, tuple(parts), width, tuple(readouts), tuned_on
+    )
 
 
 def side_by_side(features: Sequence[np.ndarray]) -> np.ndarray:
@@ -80,4 +109,4 @@ def side_by_side(features: Sequence[np.ndarray]) -> np.ndarray:
 
 def unit_rows(vectors: np.ndarray) -> np.ndarray:
     """Each vector at length 1. Zero stays zero."""
-    return vectors / np.sqrt(np.square(vectors).sum(-1, keepdims=True) + 1e-12)
+    return vectors / ((vectors * vectors).sum(-1, keepdims=True) + 1e-12) ** 0.5

@@ -8,7 +8,9 @@ import re
 
 from protodiff_jax.errors import UserError
 
-DEFAULT_ENCODER = "facebook/dinov2-small:layers"
+DEFAULT_ENCODER = "facebook/dinov2-small:readouts"
+# The default of what takes an image's features as one vector: clustering, and the other methods.
+PLAIN_ENCODER = "facebook/dinov2-small:layers"
 BEST_ENCODER = f"{DEFAULT_ENCODER}+google/siglip-base-patch16-224:layers"
 
 

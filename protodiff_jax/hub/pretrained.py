@@ -18,7 +18,7 @@ from protodiff_jax.encoders.resnet import ResNet
 from protodiff_jax.encoders.siglip import ImageTower
 from protodiff_jax.errors import UserError, lookup
 from protodiff_jax.hub import convert, download, resnet12, running
-from protodiff_jax.hub.embedder import Embedder, TextEncoder, join, unit_rows
+from protodiff_jax.hub.embedder import Embedder, Readout, TextEncoder, join, unit_rows
 from protodiff_jax.hub.names import parse_name, split_name
 from protodiff_jax.runtime import process, sharding
 
@@ -34,8 +34,9 @@ def load_pretrained(name: str | os.PathLike[str]) -> Embedder:
 
     Args:
       name: may end in `@SIZE`, the side of the input in pixels; then in `:layers`, which joins
-        several layers' outputs; and in `:bfloat16`, which multiplies in half precision. A bare name
-        gives the model's own pooled output at its own size.
+        several layers' outputs, or `:readouts`, which gives `encoders.readouts` of the whole image;
+        and in `:bfloat16`, which multiplies in half precision. A bare name gives the model's own
+        pooled output at its own size.
     """
     process.keep_compiled_code()
     parts = [_load_one(part) for part in split_name(name)]
@@ -62,14 +63,16 @@ def _load_one(name: str) -> Embedder:
         return resnet12.embedder(model, size, ending)
     options = ending.split(":") if ending else []
     for option in options:
-        lookup(running.READOUTS | {"bfloat16": None}, option, "readout or precision")
-    readout = "layers" if "layers" in options else "pooled"
+        lookup(dict.fromkeys([*running.READOUTS, "bfloat16"]), option, "readout or precision")
+    readout = next((each for each in ("readouts", "layers") if each in options), "pooled")
     bfloat16 = "bfloat16" in options
 
     config = download.model_settings(model, "config.json")
     with _reading(model):
         network = convert.image_network(config, model)
         inputs = _inputs(model, config, size, getattr(network, "patch", 1))
+        if readout == "readouts":
+            inputs = inputs._replace(pixels=dataclasses.replace(inputs.pixels, whole=True))
         files = download.weight_files(model)
         parameters = convert.image_parameters(network, config, _tensors(files), inputs.pixels.size)
         digest = _digest(files, config)
@@ -79,12 +82,19 @@ def _load_one(name: str) -> Embedder:
         shapes = [(1, 2, len(parameters["norm"]["bias"]))] * 3
         if bfloat16:
             parameters["blocks"] = jax.tree.map(_halved, parameters["blocks"])
-    forward, weights = (
-        running.image_forward(network, inputs, bfloat16),
-        sharding.to_workers(parameters),
-    )
-    batch = running.batch_size(network, inputs.pixels.size, shapes[-1][-1], bfloat16)
     read_out = running.READOUTS[readout]
+    readouts: tuple[Readout, ...] = ()
+    if readout != "readouts":
+        forward = running.image_forward(network, inputs, bfloat16)
+        width = read_out([np.ones(shape) for shape in shapes]).size
+    elif isinstance(network, ResNet):
+        raise UserError(f"{model} is a ResNet, and only a transformer has :readouts. Use :layers.")
+    else:
+        forward = running.readouts_forward(network, inputs, bfloat16)
+        readouts = running.named_readouts(shapes[-1][-1])
+        width = readouts[-1].stop
+    weights = sharding.to_workers(parameters)
+    batch = running.batch_size(network, inputs.pixels.size, shapes[-1][-1], bfloat16)
 
     def encode(pixels: np.ndarray) -> np.ndarray:
         if pixels.ndim != 4:
@@ -101,7 +111,8 @@ def _load_one(name: str) -> Embedder:
         prepare=inputs.pixels.prepare,
         encode=encode,
         text=_text_encoder(model, config, digest) if isinstance(network, ImageTower) else None,
-        width=read_out([np.ones(shape) for shape in shapes]).size,
+        width=width,
+        readouts=readouts,
     )
 
 

@@ -9,15 +9,18 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import einops
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from protodiff_jax.data.pixels import PADDING
+from protodiff_jax.encoders import readouts
 from protodiff_jax.encoders.resnet import ResNet
 from protodiff_jax.encoders.siglip import ImageTower, TextTower
 from protodiff_jax.encoders.vit import Parameters, Transformer
 from protodiff_jax.hub.convert import Inputs
-from protodiff_jax.hub.embedder import side_by_side
+from protodiff_jax.hub.embedder import Readout, side_by_side
 from protodiff_jax.runtime import backend, sharding
 
 Forward = Callable[[Parameters, Array], Any]
@@ -42,6 +45,47 @@ def image_forward(network: ResNet | Transformer, inputs: Inputs, bfloat16: bool)
         return [*layers, finish(ends, tokens)]
 
     return forward
+
+
+def readouts_forward(network: Transformer, inputs: Inputs, bfloat16: bool) -> Forward:
+    """`read_pixels`, compiled in parts so that one block serves every depth."""
+    compiled = functools.partial(sharding.on_workers, float32=not bfloat16)
+    embed, block = compiled(_embed, network, inputs), compiled(network.block)
+    return functools.partial(_through, embed, block, compiled(_read_out, network))
+
+
+def read_pixels(
+    network: Transformer, inputs: Inputs, parameters: Parameters, pixels: Array
+) -> Array:
+    """From prepared uint8 images to `encoders.readouts`, as one pure function."""
+    embed, read = functools.partial(_embed, network, inputs), functools.partial(_read_out, network)
+    return _through(embed, network.block, read, parameters, pixels)
+
+
+def _through(
+    embed: Forward,
+    block: Forward,
+    read: Callable[..., Array],
+    parameters: Parameters,
+    pixels: Array,
+) -> Array:
+    ends, blocks = _ends_and_blocks(parameters)
+    wanted = [(len(blocks) * quarter - 1) // 4 for quarter in (1, 2, 3, 4)]
+    tokens, quarters = embed(ends, pixels), []
+    for depth, weights in enumerate(blocks):
+        tokens = block(weights, tokens)
+        quarters += [tokens] * wanted.count(depth)
+    return read(ends, (quarters, pixels))
+
+
+def _read_out(network: Transformer, ends: Parameters, found: tuple[list[Array], Array]) -> Array:
+    quarters, pixels = found
+    finish = network.pool if isinstance(network, ImageTower) else network.summarise
+    pattern, side = "image (h p) (w q) channel -> image (h w)", network.patch
+    shown = einops.reduce(pixels != PADDING, pattern, "any", p=side, q=side)
+    patches = [network.norm(ends["norm"], tokens)[..., -shown.shape[1] :] for tokens in quarters]
+    patches = [einops.rearrange(each, "dim image patch -> image patch dim") for each in patches]
+    return readouts.read_out(finish(ends, quarters[-1])[:, 0], patches, shown)
 
 
 def text_forward(tower: TextTower) -> Forward:
@@ -91,7 +135,22 @@ def several_layers(layers: Sequence[np.ndarray]) -> np.ndarray:
     return side_by_side([pooled(layers), *(layer[:, 1] for layer in layers)])
 
 
-READOUTS = {"pooled": pooled, "layers": several_layers}
+READOUTS: dict[str, Callable[[Any], np.ndarray]] = {
+    "pooled": pooled,
+    "layers": several_layers,
+    "readouts": np.asarray,
+}
+# From the tuning sets of benchmarks/accuracy/practitioner_weighing.py.
+_FIXED_WEIGHTS = {"subject": 0.4, "middle": 0.4, "texture": 0.1, "layout": 0.2, "rim": 0.05}
+
+
+def named_readouts(dim: int) -> tuple[Readout, ...]:
+    """Where each of `encoders.readouts` lies, for a transformer of this width."""
+    found, start = [], 0
+    for name, count in readouts.PARTS.items():
+        found.append(Readout(name, start, start + count * dim, _FIXED_WEIGHTS[name]))
+        start += count * dim
+    return tuple(found)
 
 
 def _stages(network: ResNet, inputs: Inputs, variables: Parameters, pixels: Array) -> Any:

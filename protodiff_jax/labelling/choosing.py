@@ -118,7 +118,7 @@ def most_useful(features: np.ndarray, labelled: np.ndarray, count: int) -> Itera
         limit = _CHOICES_A_ROUND if len(rows) < left.sum() else len(rows)
         sample = points(features[rows])
         distances = _distances(sample, sample)
-        nearest = np.full(len(rows), max(distances.max(), 1))
+        nearest = np.full(len(rows), max(distances.max(), 1), np.float32)
         for start in range(0, len(known), SAMPLE):
             block = _distances(np.array(known[start : start + SAMPLE]), sample)
             nearest = np.minimum(nearest, block.min(0))

@@ -1,7 +1,6 @@
 """Classes' names as evidence, where the encoder has a text tower.
 
-The tower gives a logit for each image and name. Those logits are added to the method's, with a
-weight that follows how well they explain the labelled examples.
+The tower gives a logit for each image and name. `evidence` weighs them with the examples'.
 """
 
 import re
@@ -9,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import log_softmax, softmax
+from scipy.special import softmax
 
 from protodiff_jax.errors import UserError
 from protodiff_jax.hub.embedder import TextEncoder, unit_rows
@@ -17,10 +16,7 @@ from protodiff_jax.hub.embedder import TextEncoder, unit_rows
 PROMPT = "a photo of {}."
 # benchmarks/accuracy/practitioner_names.py shows these on the tuning sets.
 WEIGHT_ALONE = 0.7
-DOUBT = 0.8
-SHARE = 0.75
 CENTRING = 0.8
-_WEIGHTS = np.concatenate([[0], np.geomspace(0.1, 2, 16)])
 
 
 class Naming(NamedTuple):
@@ -30,7 +26,7 @@ class Naming(NamedTuple):
       start: the first of the features that lie in the texts' space.
       vectors: `[way, dim]`, one for each name.
       centre: most of each name's usual logit on the user's images. Some names suit every image.
-      weight: of the centred logits, beside the examples' evidence. 0 if the names say nothing.
+      weight: of the centred logits, beside the examples' evidence.
     """
 
     start: int
@@ -71,21 +67,7 @@ def read_names(text: TextEncoder, names: Iterable[str], prompt: str | None = Non
     return Naming(text.start, vectors, np.zeros(len(vectors), np.float32), 0.0)
 
 
-def weigh(naming: Naming, support: np.ndarray, labels: np.ndarray) -> Naming:
-    """Centres the logits on the support, and finds their weight.
-
-    The weight is the posterior mean of the factor that makes the logits predict the labels. Its
-    prior gives the chance `DOUBT` to 0, so that names which fit by luck get little. The examples
-    tell some of the same, so only a `SHARE` of it is kept.
-    """
-    seen, labels, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    if len(seen) < 2:
-        return naming
-    logits = naming.logits(support)
-    usual = np.average(logits, axis=0, weights=1 / counts[labels])
-    centre = (CENTRING * usual).astype(np.float32)
-    centred, rows = (logits - centre)[:, seen], np.arange(len(labels))
-    fits = [log_softmax(weight * centred, axis=1)[rows, labels].sum() for weight in _WEIGHTS]
-    prior = np.where(_WEIGHTS == 0, DOUBT, (1 - DOUBT) / (len(_WEIGHTS) - 1))
-    weight = softmax(fits + np.log(prior)) @ _WEIGHTS * SHARE
-    return naming._replace(centre=centre, weight=float(weight))
+def centred(naming: Naming, support: np.ndarray, labels: np.ndarray) -> Naming:
+    """The names, with their logits centred on the support, in which each class counts alike."""
+    usual = np.average(naming.logits(support), axis=0, weights=1 / np.bincount(labels)[labels])
+    return naming._replace(centre=(CENTRING * usual).astype(np.float32))

@@ -3,11 +3,13 @@
 import functools
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy.special import softmax
 
@@ -17,21 +19,20 @@ from protodiff_jax.episodes import Task
 from protodiff_jax.errors import UserError, counted
 from protodiff_jax.hub import Embedder, load_pretrained
 from protodiff_jax.hub.names import absolute_name, parse_name, split_name
-from protodiff_jax.labelling import related
-from protodiff_jax.labelling.class_names import Naming, read_names, weigh
-from protodiff_jax.labelling.seen import NOTHING, Seen
-from protodiff_jax.methods import Fitted, Method, arrays, calibration, novelty
+from protodiff_jax.labelling import evidence, related
+from protodiff_jax.labelling.class_names import WEIGHT_ALONE, Naming, centred, read_names
+from protodiff_jax.labelling.seen import CHOSEN, NOTHING, Seen
+from protodiff_jax.methods import Method, arrays, calibration, novelty
 from protodiff_jax.models.names import for_labelling
 
 Name = str | os.PathLike[str]
 
 MOST_NAMED = 20
-MOST_UNLABELLED = 20_000
+FEWEST_TYPICAL = 10
+# A pool has so many examples at most, and so many numbers.
+MOST_UNLABELLED, _MOST_IN_POOL = 20_000, 20_000 * 1536
 # `mixing` needs about 200 bytes for each pair of an example and a class.
 MOST_PAIRS = 12_000_000
-# With one example a class no temperature can be fitted. Joined encoders' errors partly cancel, so
-# they want sharper logits than one encoder does. See benchmarks/accuracy/practitioner_names.py.
-JOINED_TEMPERATURE = 0.6
 
 logger = logging.getLogger(__name__)
 
@@ -58,9 +59,10 @@ class Labeller:
       fitted_method: the name of the method that was fitted.
       fingerprint: of the embedder, if there is one.
       naming: if the classes' names are used.
-      fitted: the method's arrays, if two classes or more have examples.
-      temperature: what the method's logits are divided by.
+      sources: of evidence, fitted and weighed, if two classes or more have examples.
       review: how the support fares when held out, if that says anything.
+      held_out_labels: each example's likeliest class when it is held out, or −1 if it cannot be.
+      held_out_confidence: the probability of that class.
       notices: sentences on the fit that the user should read.
     """
 
@@ -81,9 +83,10 @@ class Labeller:
     fitted_method: str | None = None
     fingerprint: str | None = None
     naming: Naming | None = None
-    fitted: Fitted | None = None
-    temperature: float = 1.0
-    review: calibration.Review | None = None
+    sources: Sequence[evidence.Source] = ()
+    review: evidence.Review | None = None
+    held_out_labels: np.ndarray = field(default_factory=_nothing)
+    held_out_confidence: np.ndarray = field(default_factory=_nothing)
     notices: Sequence[str] = ()
 
     @property
@@ -147,30 +150,34 @@ class Labeller:
         return replace(learnt, naming=learnt._read_names(embedder)).refitted()
 
     def refitted(self) -> "Labeller":
-        """The same examples and names, with the method and its temperature fitted to them."""
+        """The same examples and names, with the sources of evidence fitted to them and weighed."""
         if len(self.shown) < 2:
-            return self
-        method, embedder = self.open()
-        task = self._task(method)
-        review = None
-        if not self.support.guessed.any():  # A classifier agrees with guesses like its own.
-            review = calibration.review(method, task, self.relatives, self._prior(task.support))
-        fitted = method.fit_one(task)
+            none, zeros = np.full(len(self.labels), -1), np.zeros(len(self.labels))
+            return replace(
+                self, sources=(), review=None, held_out_labels=none, held_out_confidence=zeros
+            )
+        weighing, task = self._weigh()
+        review, likeliest, confidence = evidence.review(weighing, task)
+        method, notices = self.open()[0], self._past_limits(task, weighing)
+        for source in weighing.sources:
+            notices += evidence.method_of(source, method).notices(source.fitted)
         return replace(
             self,
-            fitted=fitted,
-            temperature=self._temperature(method, embedder, review),
+            sources=weighing.sources,
+            naming=self.naming and self.naming._replace(weight=weighing.names_weight),
             review=review,
-            notices=[*self._past_limits(task, review), *method.notices(fitted)],
+            held_out_labels=np.where(likeliest < 0, -1, self.shown[likeliest]),
+            held_out_confidence=confidence,
+            notices=notices,
         )
 
     def probabilities(self, features: np.ndarray) -> np.ndarray:
         """`[query, class]`. The names decide how much goes to the classes that have no example."""
         shown = self.shown
-        among_shown = np.ones((len(features), 1))
-        if self.fitted:
-            logits = self.open()[0].logits(self.fitted, features)
-            among_shown = softmax(logits / self.temperature + self._prior(features), axis=1)
+        logits = evidence.logits(self.sources, self.open()[0], features)
+        if self.sources and self.naming:
+            logits = logits + self.naming.prior(features)[:, shown]
+        among_shown = softmax(logits, axis=1)
         if len(shown) == len(self.classes):
             return among_shown
         assert self.naming is not None
@@ -178,17 +185,50 @@ class Labeller:
         chances[:, shown] = chances[:, shown].sum(1, keepdims=True) * among_shown
         return chances
 
+    def pure_probabilities(self) -> Callable[[Any], Any]:
+        """`probabilities` as a pure JAX function, which holds the fitted arrays as constants."""
+        method, naming, shown = self.open()[0], self.naming, self.shown
+        placing = np.eye(len(self.classes), dtype=np.float32)[shown]
+
+        def probabilities(features: Any) -> Any:
+            logits = jnp.zeros((len(features), len(shown)))
+            for source in self.sources:
+                fitted, score = (
+                    jax.tree.map(jnp.asarray, source.fitted),
+                    evidence.method_of(source, method).score,
+                )
+                logits += source.weight * score(fitted, features[:, source.start : source.stop])
+            if self.sources and naming:
+                logits += naming.prior(features) @ placing.T
+            if len(shown) == len(self.classes):
+                return jax.nn.softmax(logits)
+            assert naming is not None
+            chances = jax.nn.softmax(WEIGHT_ALONE * naming.logits(features))
+            if not len(shown):
+                return chances
+            among_shown = (chances @ placing.T).sum(1, keepdims=True) * jax.nn.softmax(logits)
+            return chances * (1 - placing.sum(0)) + among_shown @ placing
+
+        return probabilities
+
     def held_out_probabilities(self) -> np.ndarray:
         """`[support, class]`, from fits that left each example out; NaN where none can."""
         chances = np.full((len(self.labels), len(self.classes)), np.nan)
-        if not self.review:
-            return chances
-        method, _ = self.open()
-        for rows, logits in calibration.held_out(method, self._task(method), self.relatives):
-            logits = logits / self.review.temperature + self._prior(self.support.features[rows])
+        if self.sources:
+            weighing, _ = self._weigh()
+            rows = np.flatnonzero(weighing.able)
             chances[rows] = 0
-            chances[np.ix_(rows, self.shown)] = softmax(logits, axis=1)
+            chances[np.ix_(rows, self.shown)] = np.exp(weighing.log_chances(rows))
         return chances
+
+    def tuned_on(self, examples: Seen) -> np.ndarray:
+        """Marks the examples whose labels the encoder itself has learnt, and their copies."""
+        embedder, found = self.open()[1], np.zeros(len(examples.features), bool)
+        for marks in embedder.tuned_on if embedder else ():
+            learnt = Seen.of(np.zeros((len(marks["digests"]), 0), np.float32))._replace(**marks)
+            found |= related.have_copies(examples, learnt)
+            found |= (examples.origins != 0) & np.isin(examples.origins, learnt.origins)
+        return found
 
     def novelty(self, features: np.ndarray) -> np.ndarray:
         """1 − each example's cosine to the nearest class's mean."""
@@ -196,7 +236,15 @@ class Labeller:
 
     def novelty_limit(self, false_alarms: float) -> float:
         """The novelty that this share of the known classes' examples should pass."""
-        return novelty.threshold(*self._of_every_class(), false_alarms)
+        roles, rows = self.support.roles, self._independent
+        typical = self._unseen & (roles != CHOSEN)
+        if typical.sum() < min(len(roles), FEWEST_TYPICAL):
+            raise UserError(
+                "To tell unknown images, some examples must be like those to come. Chosen ones, "
+                f"guesses and those that the encoder was tuned on are not. Add {FEWEST_TYPICAL} or "
+                "more that are drawn at random, as choose --checks does."
+            )
+        return novelty.threshold(*self._of_every_class(), false_alarms, typical[rows])
 
     def warnings(self) -> list[str]:
         """Sentences on the fit, and on the examples that are not independent."""
@@ -225,25 +273,14 @@ class Labeller:
             found.append(f"{len(clashes) - MOST_NAMED:,} more images look alike in two classes.")
         return found
 
-    def _temperature(
-        self, method: Method, embedder: Embedder | None, review: calibration.Review | None
-    ) -> float:
-        if len(self.unlabelled):  # A method that has a pool keeps its own confidence.
-            return 1.0
-        if review:
-            return review.temperature
-        if embedder is None or method.name != "lda":
-            return 1.0
-        # What the names say of an image, its features say in part too. It should count once.
-        overlap = 1 + self.naming.weight if self.naming else 1.0
-        return overlap * JOINED_TEMPERATURE if embedder.parts else overlap
-
     def _read_names(self, embedder: Embedder | None) -> Naming | None:
         are_text = all(isinstance(name, str) for name in self.classes)
         if embedder and embedder.text and self.names and are_text:
             naming = read_names(embedder.text, self.classes, self.prompt)
+            if len(self.shown) < 2:
+                return naming
             rows = self._independent
-            return weigh(naming, self.support.features[rows], self.labels[rows])
+            return centred(naming, self.support.features[rows], self.labels[rows])
         needs = (
             "needs names that are text, and an encoder that reads them. "
             "Give the encoder `best`, and leave names on."
@@ -268,34 +305,40 @@ class Labeller:
             raise UserError("To tell unknown images, every class needs an example. Give some.")
         return self.support.features[self._independent], self.labels[self._independent]
 
-    def _prior(self, features: Any) -> np.ndarray:
-        """`[example, way]` logits from the names, which are added to the method's as they are."""
-        if self.naming:
-            return self.naming.prior(features)[:, self.shown]
-        return np.zeros((len(features), 1))
+    @property
+    def _unseen(self) -> np.ndarray:
+        tuned = self.relatives[self.tuned_on(self.support)]
+        return ~self.support.guessed & ~np.isin(self.relatives, tuned)
 
-    def _task(self, method: Method) -> Task:
-        support, pool, way = self.support.features, self.unlabelled, len(self.shown)
+    def _weigh(self) -> tuple[evidence.Weighing, Task]:
+        (method, embedder), shown = self.open(), self.shown
+        features, pool = self.support.features, self.unlabelled
         if method.in_numpy:
-            pool = pool[evenly(len(pool), max(MOST_PAIRS // way - len(support), 0))]
-        labels = np.searchsorted(self.shown, self.labels).astype(np.int32)
-        task: Any = arrays.numpy_task(support, labels, way, pool)
-        if self.naming and len(pool):
-            task = task._replace(unlabelled_prior=self._prior(pool).astype(np.float32))
-        return task._replace(support_mask=self._counted)
+            pool = pool[evenly(len(pool), max(MOST_PAIRS // len(shown) - len(features), 0))]
+        labels = np.searchsorted(shown, self.labels).astype(np.int32)
+        task: Any = arrays.numpy_task(features, labels, len(shown), pool)
+        task = task._replace(support_mask=self._counted)
+        # A classifier agrees with guesses like its own, so held-out examples do without them.
+        trusted, unseen = ~self.support.guessed, self._unseen
+        if not np.bincount(labels, trusted).all():
+            trusted, unseen = np.ones_like(trusted), np.zeros_like(unseen)
+        naming = self.naming and self.naming._replace(weight=1.0)
+        names = (lambda rows: naming.prior(rows)[:, shown]) if naming else None
+        support = evidence.Support(task, self.relatives, trusted, unseen)
+        return evidence.weigh(method, embedder.readouts if embedder else (), support, names), task
 
-    def _past_limits(self, task: Task, review: calibration.Review | None) -> list[str]:
+    def _past_limits(self, task: Task, weighing: evidence.Weighing) -> list[str]:
         notices, used = [], len(task.unlabelled)
         if used < len(self.unlabelled):
-            outcome = "that many were taken at even steps" if used else "lda ran instead"
+            outcome = "that many were taken at even steps" if used else "none was used"
             notices.append(
                 f"With {task.way:,} classes there is room for {used:,} of the "
                 f"{len(self.unlabelled):,} unlabelled examples, so {outcome}."
             )
-        if review and review.cut_short:
+        if weighing.cut_short:
             notices.append(
-                f"The task is large, so only {review.examples:,} labelled examples were held out, "
-                "to estimate the accuracy and to look for wrong labels."
+                f"The task is large, so only {weighing.able.sum():,} labelled examples were held "
+                "out, to estimate the accuracy and to look for wrong labels."
             )
         return notices
 
@@ -310,11 +353,12 @@ def evenly(count: int, most: int) -> np.ndarray:
     return np.arange(used) * count // max(used, 1)
 
 
-def pool_rows(count: int) -> np.ndarray:
-    """Which of `count` unlabelled examples are worth encoding."""
-    if count > MOST_UNLABELLED:
-        logger.warning("Using %d of the %d unlabelled examples.", MOST_UNLABELLED, count)
-    return evenly(count, MOST_UNLABELLED)
+def pool_rows(count: int, width: int = 0) -> np.ndarray:
+    """Which of `count` unlabelled examples, of `width` features, are worth encoding."""
+    most = min(MOST_UNLABELLED, _MOST_IN_POOL // max(width, 1))
+    if count > most:
+        logger.warning("Using %d of the %d unlabelled examples.", most, count)
+    return evenly(count, most)
 
 
 def _joined(*labels: Any) -> np.ndarray:

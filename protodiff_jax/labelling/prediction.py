@@ -11,15 +11,14 @@ from protodiff_jax.data.labelled import Labelled
 from protodiff_jax.errors import counted
 from protodiff_jax.hub.features import embed_files, stream_files
 from protodiff_jax.labelling import scoring
+from protodiff_jax.labelling.evidence import NAMES
 from protodiff_jax.labelling.labeller import MOST_NAMED, Labeller, pool_rows
 from protodiff_jax.labelling.page import Card
 from protodiff_jax.labelling.related import have_copies
-from protodiff_jax.labelling.seen import LOOKS, NOTHING, Seen, see
+from protodiff_jax.labelling.seen import CHECK, CHOSEN, GIVEN, GUESSED, LOOKS, NOTHING, Seen, see
 
 UNKNOWN = "unknown"
 COLUMNS = ("path", "label", "confidence", "alternative")
-# Below this weight, the names change hardly any answer.
-_NOTICEABLE_WEIGHT = 0.05
 
 
 class Answer(NamedTuple):
@@ -43,14 +42,21 @@ def learn_files(
     assert embedder is not None
     files = list(support.labels)
     seen = see(embedder, files) if files else NOTHING
-    seen = seen._replace(guessed=np.array([file in support.guesses for file in files], bool))
+    seen = seen._replace(roles=roles_of(support, files))
     labels = np.array([*support.labels.values()], str)
     has_numbers = len(labeller.classes) and labeller.classes.dtype.kind in "iu"
     if has_numbers and all(map(str.isdecimal, labels)):
         labels = labels.astype(int)  # It was fitted from Python, with numbers as labels.
-    used = [unlabelled[row] for row in pool_rows(len(unlabelled))]
+    used = [unlabelled[row] for row in pool_rows(len(unlabelled), embedder.width)]
     pool = [rows for _, rows in stream_files(embedder, used, skip_broken=True)]
     return labeller.learn(seen, labels, classes, np.concatenate(pool) if pool else None)
+
+
+def roles_of(support: Labelled, files: Sequence[Path]) -> np.ndarray:
+    """How each of these files came by its label, as `Seen` keeps it."""
+    roles = dict.fromkeys(support.chosen, CHOSEN) | dict.fromkeys(support.checks, CHECK)
+    roles |= dict.fromkeys(support.guesses, GUESSED)
+    return np.array([roles.get(file, GIVEN) for file in files], np.uint8)
 
 
 def summary(labeller: Labeller) -> str:
@@ -68,11 +74,19 @@ def summary(labeller: Labeller) -> str:
     )
     if bare := classes - len(labeller.shown):
         return f"{text} It knows {counted(bare, 'class', ',')} by name alone."
-    if not labeller.naming:
-        return text
-    if labeller.naming.weight < _NOTICEABLE_WEIGHT:
-        return f"{text} The classes' names say little about these images."
-    return f"{text} The classes' names count as evidence too."
+    return text
+
+
+def reliance(labeller: Labeller) -> list[str]:
+    """A line on each source's share of the weights, if there are several."""
+    weights = [(source.weight, source.name) for source in labeller.sources]
+    if weights and labeller.naming:
+        weights.append((labeller.naming.weight, NAMES))
+    if len(weights) < 2:
+        return []
+    total = sum(weight for weight, _ in weights)
+    shares = [f"{name} {weight / total:.0%}" for weight, name in sorted(weights, reverse=True)]
+    return [f"Relied on: {', '.join(shares)}."]
 
 
 def verdict(labeller: Labeller) -> str:
@@ -84,10 +98,15 @@ def verdict(labeller: Labeller) -> str:
             f"With {counted(guesses, 'guess', ',')} among its labels {rough} In the table, delete "
             "the confidence of the rows that you have checked, and the labels of the others."
         )
-    if not labeller.fitted:
+    if not labeller.sources:
         return f"With names alone {rough}"
     if len(labeller.labels) == len(labeller.shown):
         return f"With one image a class {rough}"
+    if not review and labeller.tuned_on(labeller.support).any():
+        return (
+            "The encoder was tuned on these examples, so they give no accuracy. That of tune "
+            "holds, or give other images as --truth."
+        )
     if not review:
         return f"With so few unrelated images in a class {rough} Add images that are unlike these."
     kind = "Leave-one-out" if review.one_at_a_time else "Cross-validated"
@@ -123,7 +142,8 @@ def answers(
         if limit is not None:
             strange = labeller.novelty(features) > limit
         if check:
-            known = have_copies(Seen.of(features, embed_files(LOOKS, paths)), labeller.support)
+            seen = Seen.of(features, embed_files(LOOKS, paths), paths)
+            known = have_copies(seen, labeller.support) | labeller.tuned_on(seen)
         for row, (path, (best, second)) in enumerate(zip(paths, ranked, strict=True)):
             if strange[row]:
                 yield Answer(path, UNKNOWN, 0.0, names[best], known[row])

@@ -1,8 +1,8 @@
 """A labeller as one safetensors file, or as a folder that holds its encoders too.
 
 The file's metadata entry `protodiff` has the settings as JSON. Its arrays are the examples, the
-names' vectors, and under `fitted/` the method's own. No thumbnail or file name is among them. The
-entry `checksum` is the SHA-256 of the whole file, with zeros in the place of that entry's value.
+names' vectors, and under `fitted/N/` those of each source. No thumbnail or file name is among
+them. The entry `checksum` is the SHA-256 of the whole file, with zeros in the place of its value.
 """
 
 import contextlib
@@ -33,22 +33,22 @@ from protodiff_jax.files import (
     holds_something,
     state_path,
 )
-from protodiff_jax.hub import download, resnet12
+from protodiff_jax.hub import download, pinned_name, resnet12
 from protodiff_jax.hub.names import absolute_name, ending, moved_name, parse_name, split_name
 from protodiff_jax.labelling.class_names import Naming
+from protodiff_jax.labelling.evidence import Review, Source
 from protodiff_jax.labelling.labeller import Labeller, Name, trained_methods
 from protodiff_jax.labelling.related import have_same
 from protodiff_jax.labelling.seen import Seen, sketch
-from protodiff_jax.methods.calibration import Review
 
 FORMAT = 3
 IN_FOLDER = "classifier.safetensors"
 _SETTINGS = (
     *("method", "encoder", "workdir", "names", "prompt"),
-    *("fitted_method", "fingerprint", "feature_names", "temperature", "notices"),
+    *("fitted_method", "fingerprint", "feature_names", "notices"),
 )
-_ARRAYS = ("labels", "copies", "relatives", "unlabelled")
-_MARKS = ("digests", "sketches", "origins", "guessed")
+_ARRAYS = ("labels", "copies", "relatives", "unlabelled", "held_out_labels", "held_out_confidence")
+_MARKS = ("digests", "sketches", "origins", "roles")
 _BLANK_CHECKSUM = "0" * 64
 
 logger = logging.getLogger(__name__)
@@ -65,8 +65,13 @@ def to_bytes(labeller: Labeller, **more: Any) -> bytes:
         settings["naming"] = {"start": naming.start, "weight": naming.weight}
         arrays |= {"name_vectors": naming.vectors, "name_centre": naming.centre}
     # A workdir may be trained further, so its method is fitted again as it opens.
-    if labeller.fitted and labeller.workdir is None:
-        arrays |= {f"fitted/{key}": array for key, array in labeller.fitted.items()}
+    sources = labeller.sources if labeller.workdir is None else ()
+    settings["sources"] = [source[:-1] for source in sources]
+    for number, source in enumerate(sources):
+        arrays |= {f"fitted/{number}/{key}": array for key, array in source.fitted.items()}
+    if labeller.encoder is not None and "bundled" not in more:
+        with contextlib.suppress(UserError):  # Its folder may have gone since the fit.
+            settings["encoder"] = pinned_name(labeller.encoder)
     arrays = {key: np.array(array, order="C") for key, array in arrays.items()}
     metadata = {"protodiff": json.dumps(settings, default=os.fspath), "checksum": _BLANK_CHECKSUM}
     blank = safetensors.numpy.save(arrays, metadata)
@@ -90,7 +95,7 @@ def from_bytes(
             settings["encoder"] = moved_name(settings["encoder"] or str(encoder), encoder)
         trained = trained_methods(settings["encoder"], settings["workdir"])
         labeller = _assembled(*older_formats.classifier(settings, arrays, trained, sketch))
-    return labeller if labeller.fitted else labeller.refitted()
+    return labeller if labeller.sources else labeller.refitted()
 
 
 @contextlib.contextmanager
@@ -127,14 +132,18 @@ def _assembled(settings: dict[str, Any], arrays: dict[str, Any]) -> Labeller:
         naming = Naming(vectors=vectors, centre=centre, **settings["naming"])
     if settings["review"]:
         review = Review(*settings["review"])
-    fitted = {key: array for key, array in arrays.items() if key.startswith("fitted/")}
+    sources = [Source._make([*fields, {}]) for fields in settings["sources"]]
+    for key, array in arrays.items():
+        if key.startswith("fitted/"):
+            _, number, name = key.split("/", 2)
+            sources[int(number)].fitted[name] = array
     return Labeller(
         **{key: settings[key] for key in _SETTINGS},
         **{key: arrays[key] for key in _ARRAYS},
         classes=np.array(settings["classes"], settings["classes_dtype"]),
         support=Seen.of(arrays["features"])._replace(**{key: arrays[key] for key in _MARKS}),
         naming=naming,
-        fitted={key.removeprefix("fitted/"): array for key, array in fitted.items()},
+        sources=sources,
         review=review,
     )
 
@@ -244,10 +253,11 @@ def _bundle(part: str, folder: Path) -> str:
     name = parse_name(part)[0]
     if name in resnet12.SHIPPED:
         return part
+    short = Path(name if os.path.exists(name) else name.partition("#")[0]).name
     if resnet12.is_named(name):
-        files = {Path(Path(name).name): Path(name)}
+        files = {Path(short): Path(name)}
     else:
-        files = {Path(Path(name).name, file.name): file for file in download.model_files(name)}
+        files = {Path(short, file.name): file for file in download.model_files(name)}
     # Other files are never replaced: the classifier that is there needs them until it is, too.
     for number in itertools.count(1):
         place = Path("encoders", str(number))
@@ -257,7 +267,7 @@ def _bundle(part: str, folder: Path) -> str:
     for each in files.keys() - present:
         with atomic_path(folder / place / each) as scratch:
             shutil.copyfile(files[each], scratch)
-    return (place / Path(name).name).as_posix() + ending(part)
+    return (place / short).as_posix() + ending(part)
 
 
 def _equal_files(source: Path, target: Path) -> bool:

@@ -15,6 +15,9 @@ from protodiff_jax.hub.inputs import are_images, embed_inputs, rereadable
 
 SIDE = 24
 LEVELS, _DIGEST_BYTES, _SKETCH = SIDE * SIDE * 3, 8, 16
+# The user gave it; a program guessed its label; it was chosen as worth labelling; or it was drawn
+# at random as a check.
+GIVEN, GUESSED, CHOSEN, CHECK = range(4)
 
 
 def _look(image: Image.Image) -> np.ndarray:
@@ -45,7 +48,7 @@ class Seen(NamedTuple):
       digests: of the pixels.
       sketches: of the thumbnails.
       origins: a digest of the name that Roboflow's augmented copies of an image share.
-      guessed: whether the example's label is a program's guess.
+      roles: how each example came by its label: `GIVEN`, `GUESSED`, `CHOSEN` or `CHECK`.
       thumbnails: with no columns if none is known. They are never saved.
       names: what messages call the examples, or None. They are never saved.
     """
@@ -54,7 +57,7 @@ class Seen(NamedTuple):
     digests: np.ndarray
     sketches: np.ndarray
     origins: np.ndarray
-    guessed: np.ndarray
+    roles: np.ndarray
     thumbnails: np.ndarray
     names: np.ndarray
 
@@ -72,8 +75,13 @@ class Seen(NamedTuple):
         for row, source in enumerate(sources):
             if isinstance(source, str | os.PathLike):
                 names[row], origins[row] = source, _origin(Path(source).name)
-        guessed = np.zeros(count, bool)
-        return cls(features, digests, sketch(thumbnails), origins, guessed, thumbnails, names)
+        roles = np.full(count, GIVEN, np.uint8)
+        return cls(features, digests, sketch(thumbnails), origins, roles, thumbnails, names)
+
+    @property
+    def guessed(self) -> np.ndarray:
+        """Marks the examples whose labels are a program's guesses."""
+        return self.roles == GUESSED
 
     def rows(self, chosen: np.ndarray) -> "Seen":
         """Some of the examples."""

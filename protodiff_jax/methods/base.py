@@ -14,6 +14,8 @@ from protodiff_jax.episodes import Task, make_task
 from protodiff_jax.methods.arrays import NO_KEY
 
 Fitted = dict[str, Array]
+# From queries, and for each the number of a support example, to logits without that example.
+LeftOut = Callable[[np.ndarray, np.ndarray], np.ndarray]
 _QUERY_BATCH = 128
 
 
@@ -33,6 +35,7 @@ class Method:
       notices: from the fitted arrays to sentences that the user should read.
       in_numpy: whether both functions also run on NumPy arrays, with no compilation and no key.
       skips_empty_classes: whether a class with no example leaves the others' logits as they are.
+      leave_out: from a task of NumPy arrays to its fit and a `LeftOut`, if that needs no more fits.
     """
 
     name: str
@@ -43,6 +46,7 @@ class Method:
     notices: Callable[[Fitted], list[str]] = lambda fitted: []
     in_numpy: bool = False
     skips_empty_classes: bool = False
+    leave_out: Callable[[Task], tuple[Fitted, LeftOut]] | None = None
 
     @property
     def reads_unlabelled(self) -> bool:

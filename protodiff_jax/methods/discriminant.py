@@ -6,6 +6,7 @@ ridge · I. Directions in which the examples of one class differ count for less.
 class there is no scatter; with many, the ridge fades.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from protodiff_jax.episodes import Task
 from protodiff_jax.methods import arrays
-from protodiff_jax.methods.base import Fitted
+from protodiff_jax.methods.base import Fitted, LeftOut
 from protodiff_jax.methods.standardising import class_counts, standardise, standardised
 from protodiff_jax.prototypes import IMPOSSIBLE
 
@@ -53,16 +54,20 @@ def fit(key: PRNGKeyArray, task: Task) -> Fitted:
     return _fitted(_analyse(task))
 
 
-def fit_and_leave_out(
-    task: Task, queries: Float[np.ndarray, "query dim"], without: np.ndarray
-) -> tuple[Fitted, Float[np.ndarray, "query way"]]:
-    """The fit, and each query's logits had the support lacked the example that `without` numbers.
+def fit_and_leave_out(task: Task) -> tuple[Fitted, LeftOut]:
+    """The fit of a task of NumPy arrays, and a way to score without one of its examples."""
+    analysis = _analyse(task)
+    return _fitted(analysis), functools.partial(_left_out, task, analysis)
+
+
+def _left_out(task: Any, analysis: _Analysis, queries: Any, without: np.ndarray) -> np.ndarray:
+    """Each query's logits, had the support lacked the example that `without` numbers.
 
     That example's class needs another. Taking it away moves one mean along its residual r, and
     changes the metric by Sherman and Morrison's formula. So nothing is fitted again, and only the
     features' scales and the two variances still owe anything to the example.
     """
-    analysis = frame, directions, residuals, noise, between = _analyse(task)
+    frame, directions, residuals, noise, between = analysis
     labels, r = task.support_labels[without], residuals[without]
     own = labels[:, None] == np.arange(task.way)
     counts, queries = frame["counts"] - own, standardised(frame, queries)
@@ -100,7 +105,7 @@ def fit_and_leave_out(
     gains, biases = _gains(frame, np.maximum(afterwards(k_k, k, k), 0), noise, counts)
     lengths = np.sqrt(np.maximum(afterwards(q_q, q, q), 0) + frame["height"])
     logits = (afterwards(q_k, q, k) * gains + biases) / lengths
-    return _fitted(analysis), np.where(counts > 0, logits, IMPOSSIBLE)
+    return np.where(counts > 0, logits, IMPOSSIBLE)
 
 
 def _analyse(task: Task) -> _Analysis:
@@ -150,7 +155,7 @@ def _gains(frame: Fitted, lengths: Any, noise: Any, counts: Any) -> tuple[Any, A
     # Calibrated on average over the development tasks: more classes and shots want more.
     shots = frame["counts"].sum() / way
     lift = FEW_DIMENSIONS / len(frame["scale"])
-    sharpness = (3.5 + 2 * xp.log(way)) * (1.8 - 0.8 / shots) * (1 + lift)
+    sharpness = one_shot_sharpness(way) * (1.8 - 0.8 / shots) * (1 + lift)
     lengths = lengths + frame["height"]
     # Distance is blended in as the means become reliable, less the part that is their own error.
     share = DISTANCE_SHARE * (1 - 1 / shots)
@@ -159,6 +164,11 @@ def _gains(frame: Fitted, lengths: Any, noise: Any, counts: Any) -> tuple[Any, A
     by_distance = sharpness * share / xp.sqrt((present * lengths).sum(-1, keepdims=True) / way)
     gains = by_angle + by_distance
     return gains, frame["height"] * gains - by_distance * (lengths - errors) / 2
+
+
+def one_shot_sharpness(way: Any) -> Any:
+    """The logit of a cosine of 1, with one example of each of so many classes."""
+    return 3.5 + 2 * arrays.namespace(way).log(way)
 
 
 def score(fitted: Fitted, queries: Float[Array, "query dim"]) -> Float[Array, "query way"]:

@@ -1,15 +1,12 @@
 """Telling examples of no known class, by their angle to the nearest class mean."""
 
-import logging
-
 import numpy as np
+from scipy.special import stdtrit
 
 from protodiff_jax.errors import UserError
 
 FALSE_ALARMS = 0.05
 _ROWS_AT_ONCE = 256
-
-logger = logging.getLogger(__name__)
 
 
 def class_directions(support: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -22,33 +19,46 @@ def novelty(directions: np.ndarray, queries: np.ndarray) -> np.ndarray:
     return 1 - (_unit(queries) @ directions.T).max(axis=1)
 
 
-def threshold(support: np.ndarray, labels: np.ndarray, false_alarms: float = FALSE_ALARMS) -> float:
+def threshold(
+    support: np.ndarray,
+    labels: np.ndarray,
+    false_alarms: float = FALSE_ALARMS,
+    typical: np.ndarray | None = None,
+) -> float:
     """The novelty that the share `false_alarms` of the known classes' examples should pass.
 
-    It is a quantile of the support's own novelties, each example left out of its class's mean. Of n
-    examples, the rarest share that can be promised is 1 / (n + 1). With one example a class,
-    the gaps between the classes stand in.
+    It is a quantile of the support's own novelties, each example left out of its class's mean.
+    Of n examples none marks a share below 1 / (n + 1), so there Student's t extends their range.
+
+    Args:
+      typical: marks the examples that are a fair sample of those to come. By default all are.
     """
     if not 0 < false_alarms < 1:
         raise UserError(f"The share of false alarms is {false_alarms}. Give one between 0 and 1.")
-    spare = np.bincount(labels)[labels] > 1
-    if not spare.any():
-        logger.warning(
-            "One example a class cannot show how much a class varies, so few images will be called "
-            "unknown. Give some classes a second example."
+    sizes = np.bincount(labels)[labels]
+    spare = sizes > 1 if typical is None else (sizes > 1) & typical
+    if spare.sum() < 2:
+        raise UserError(
+            "To tell unknown images, the examples must show how much a class varies. Give some "
+            "classes two or more that are unlike each other."
         )
-        spare = ~spare
     sums = _class_sums(support, labels)
-    rows, owners = support[spare], labels[spare]
-    own = (_unit(rows) * _unit(sums[owners] - rows)).sum(axis=1)
-    nearest = np.where(np.bincount(labels)[owners] > 1, own, -1)
-    directions = _unit(sums)
+    rows, owners, sizes = support[spare], labels[spare], sizes[spare]
+    others = sums[owners] - rows
+    # A mean of fewer examples is longer by its noise, which lowers every cosine to it.
+    lengths = [np.linalg.norm(each, axis=1) + 1e-300 for each in (others, sums[owners])]
+    longer = np.mean(lengths[0] / lengths[1] * sizes / (sizes - 1))
+    nearest, directions = (_unit(rows) * _unit(others)).sum(axis=1) * longer, _unit(sums)
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         part = slice(start, start + _ROWS_AT_ONCE)
         cosines = _unit(rows[part]) @ directions.T
         cosines[np.arange(len(cosines)), owners[part]] = nearest[part]
         nearest[part] = cosines.max(axis=1)
-    return float(np.quantile(1 - nearest, 1 - false_alarms, method="weibull"))
+    found, count = 1 - nearest, len(rows)
+    if false_alarms >= 1 / (count + 1):
+        return float(np.quantile(found, 1 - false_alarms, method="weibull"))
+    reach = stdtrit(count - 1, 1 - false_alarms) * np.sqrt(1 + 1 / count)
+    return float(max(found.max(), found.mean() + reach * found.std(ddof=1)))
 
 
 def _class_sums(support: np.ndarray, labels: np.ndarray) -> np.ndarray:

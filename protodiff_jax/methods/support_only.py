@@ -24,7 +24,6 @@ from protodiff_jax.prototypes import (
 )
 from protodiff_jax.runtime.lapack import one_at_a_time
 
-DEFAULT = "lda"
 BASELINE = "cosine"
 
 # Logits for each unit of cosine, or of squared distance between standardised features.
@@ -127,5 +126,12 @@ METHODS: tuple[Method, ...] = (
     ),
     Method("soft_neighbours", _fit_neighbours, _score_neighbours, baseline=BASELINE),
     Method("logistic_regression", _fit_logistic, _score_linear, baseline=BASELINE),
-    Method(DEFAULT, discriminant.fit, discriminant.score, baseline=BASELINE, in_numpy=True),
+    Method(
+        "lda",
+        discriminant.fit,
+        discriminant.score,
+        baseline=BASELINE,
+        in_numpy=True,
+        leave_out=discriminant.fit_and_leave_out,
+    ),
 )

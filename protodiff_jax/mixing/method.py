@@ -7,7 +7,6 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from protodiff_jax.episodes import Task
 from protodiff_jax.methods import arrays, discriminant
 from protodiff_jax.methods.base import Fitted, Method
-from protodiff_jax.methods.support_only import DEFAULT
 from protodiff_jax.mixing import geometry, network
 from protodiff_jax.mixing.network import Parameters, Problem, Verdict
 from protodiff_jax.mixing.shift import find_shift, remove_shift
@@ -108,4 +107,4 @@ def _fit_shipped(key: PRNGKeyArray, task: Task) -> Fitted:
     return fit(read_weights()["mixing"], key, task)
 
 
-METHOD = Method("mixing", _fit_shipped, score, "optional", DEFAULT, notices=_notices, in_numpy=True)
+METHOD = Method("mixing", _fit_shipped, score, "optional", "lda", notices=_notices, in_numpy=True)

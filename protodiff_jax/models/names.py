@@ -83,7 +83,7 @@ def table(section: str) -> dict[str, Any]:
 def is_taken(name: str) -> bool:
     """Whether a name means something without any plug-in."""
     parts = (LEARNERS, GENERATORS, TRANSFORMS, ENCODERS, STAGE_ONE_ROWS, METHODS, ("pretrain",))
-    return any(name in each for each in parts)
+    return name == WEIGHED or any(name in each for each in parts)
 
 
 def parse_method(method: str) -> Parts:
@@ -121,7 +121,9 @@ METHODS = {
         mixing.METHOD,
     )
 }
-WITH_UNLABELLED = "mixing"
+# The default for a user's own task. It is built from others by `labelling.evidence`.
+WEIGHED = "weighed"
+_WEIGHED = dataclasses.replace(METHODS["lda"], name=WEIGHED, unlabelled="optional")
 # On given features these trained methods are the very algorithm of an untrained one.
 _SYNONYMS = {
     name: dataclasses.replace(METHODS[same], name=name)
@@ -147,18 +149,19 @@ def find_method(name: str, trained: Trained) -> Method:
             f"There is no trained method {name!r} here. Give a workdir that has one, or use "
             f"{_RESEMBLES[name]!r}, which is another algorithm and needs no training."
         )
-    return lookup({**METHODS, **_SYNONYMS, **trained}, name, "method")
+    return lookup({**METHODS, **_SYNONYMS, WEIGHED: _WEIGHED, **trained}, name, "method")
 
 
 def for_labelling(name: str | None, trained: Trained, unlabelled: bool) -> Method:
     """The one method that labels a user's examples. With no name it is the best that applies."""
     able = [method.name for method in trained.values() if method.reads_unlabelled]
     if name is None:
-        name = [support_only.DEFAULT, *trained][-1]
+        name = [WEIGHED, *trained][-1]
         if unlabelled and name not in able:
-            name = [*able, WITH_UNLABELLED][0]
+            name = [*able, WEIGHED][0]
     method = find_method(name, trained)
     if unlabelled and not method.reads_unlabelled:
+        able += [WEIGHED]
         able += [method.name for method in METHODS.values() if method.reads_unlabelled]
         raise UserError(
             f"The method {name!r} makes no use of unlabelled examples. Leave them out, "
@@ -178,6 +181,11 @@ def for_evaluation(names: Iterable[str] | None, trained: Trained, unlabelled: bo
         if unlabelled:
             names += [method.name for method in METHODS.values() if method.reads_unlabelled]
     chosen = {name: find_method(name, trained) for name in names}
+    if chosen.get(WEIGHED) is _WEIGHED:
+        raise UserError(
+            f"{WEIGHED} is fitted to one task at a time. Score it with predict --truth, or give "
+            "lda, which is its main part."
+        )
     for name, method in chosen.items():
         if method.unlabelled == "required" and not unlabelled:
             raise UserError(

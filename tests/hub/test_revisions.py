@@ -4,6 +4,7 @@ import functools
 import hashlib
 import http.server
 import json
+import pickle
 import threading
 
 import huggingface_hub.constants
@@ -67,11 +68,28 @@ def test_a_pinned_name_gives_the_same_model_after_the_hub_has_changed(
     assert (again.name, again.fingerprint) == ("some/model", old)
 
 
+def test_a_saved_classifier_fetches_the_revision_that_it_was_fitted_with(
+    commits, tmp_path, monkeypatch
+):
+    commits[OLD] = write_model(tmp_path / "old")
+    images = [picture(colour) for colour in ("#d33", "#33d")]
+    model = FewShotClassifier(encoder="saved/model:layers").fit(images, [0, 1])
+    expected, pickled = model.predict_proba(images), pickle.dumps(model)
+    model.save(tmp_path / "saved")
+    commits[NEW] = write_model(tmp_path / "new", seed=1)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "second machine"))
+    loaded = FewShotClassifier.load(tmp_path / "saved")
+    loaded.export(tmp_path / "packed")
+    for each in (loaded, pickle.loads(pickled), FewShotClassifier.load(tmp_path / "packed")):
+        np.testing.assert_array_equal(each.predict_proba(images), expected)
+    assert loaded.encoder == f"saved/model#{OLD}:layers"
+
+
 def test_the_default_encoders_are_fetched_at_their_pinned_commits(commits, tmp_path):
     assert {names.parse_name(part)[0] for part in names.split_name("best")} == {*download.PINNED}
     commits[download.PINNED["facebook/dinov2-small"]] = write_model(tmp_path / "pinned")
     commits[NEW] = write_model(tmp_path / "new", seed=1)
-    expected = hub.load_pretrained(f"{tmp_path}/pinned:layers").fingerprint
+    expected = hub.load_pretrained(f"{tmp_path}/pinned:readouts").fingerprint
     assert hub.load_pretrained(hub.DEFAULT_ENCODER).fingerprint == expected
 
 

@@ -18,8 +18,9 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from protodiff_jax import FewShotClassifier, UserError
 from protodiff_jax.hub import inputs
+from protodiff_jax.labelling import evidence
 from protodiff_jax.labelling.labeller import MOST_UNLABELLED, pool_rows
-from protodiff_jax.methods import base, calibration
+from protodiff_jax.methods import base
 from protodiff_jax.models.names import METHODS, for_evaluation
 from tests.tiny_models import noise, picture, write_model
 
@@ -50,7 +51,7 @@ def test_every_method_is_offered_by_name(name):
 def test_unlabelled_examples_are_used_or_refused():
     model = FewShotClassifier().fit(FEATURES, LABELS, unlabelled=QUERIES)
     other = FewShotClassifier().fit(FEATURES, LABELS, unlabelled=QUERIES[:9] + 1)
-    assert model.method_ == "mixing"
+    assert model.method_ == "weighed"
     assert np.abs(model.predict_proba(QUERIES) - other.predict_proba(QUERIES)).max() > 1e-6
     with pytest.raises(UserError, match="no use of unlabelled.*bd_cspn"):
         FewShotClassifier("protonet").fit(FEATURES, LABELS, unlabelled=QUERIES)
@@ -106,18 +107,17 @@ def test_a_pickle_names_no_class_of_ours_but_the_classifier():
     )
 
 
-def test_many_classes_are_reviewed_in_folds_and_calibrated_on_a_sample(monkeypatch):
-    monkeypatch.setattr(calibration, "_MOST_CALIBRATING", 100)
-    fit_temperature = mock.Mock(wraps=calibration.fit_temperature)
-    monkeypatch.setattr(calibration, "fit_temperature", fit_temperature)
+def test_many_classes_are_all_reviewed_and_weighed_on_a_sample(monkeypatch):
+    monkeypatch.setattr(evidence, "_MOST_LOGITS", 150 * 120)
+    fit_weights = mock.Mock(wraps=evidence.fit_weights)
+    monkeypatch.setattr(evidence, "fit_weights", fit_weights)
     random, labels = np.random.default_rng(0), np.arange(150).repeat(4)
     features = random.normal(size=(150, 64))[labels] + random.normal(size=(600, 64)) / 4
     given = np.where(np.arange(600) == 7, 99, labels)
     model = FewShotClassifier().fit(features, given)
     review = model._labeller.review
     assert review[:3] == (600, pytest.approx(100 * 599 / 600), [(7, 1)])
-    assert not review.one_at_a_time
-    assert 100 <= len(fit_temperature.call_args.args[0]) < 300
+    assert 100 <= len(fit_weights.call_args.args[1]) <= 120
     assert (model.held_out_proba().argmax(axis=1) == labels).all()
     assert model.is_unknown(random.normal(size=(20, 64))).all()
 
@@ -141,14 +141,18 @@ def test_tasks_of_nearly_one_size_share_their_compilation():
 def test_held_out_probabilities_are_those_of_fits_without_each_example():
     labels = LABELS.copy()
     labels[0], labels[9:] = "café", "café"
-    model = FewShotClassifier().fit(FEATURES, labels)
+    model = FewShotClassifier("nearest_mean").fit(FEATURES, labels)
     held_out = model.held_out_proba()
     assert np.isnan(held_out).any(axis=1).tolist() == (labels == "x y").tolist()
     assert held_out[0].argmax() == 0
     for index in (0, 5):
-        refit = FewShotClassifier().fit(np.delete(FEATURES, index, 0), np.delete(labels, index))
-        expected = np.log(refit.predict_proba(FEATURES[[index]])[0]) * refit._labeller.temperature
-        found = np.log(held_out[index]) * model._labeller.temperature
+        refit = FewShotClassifier("nearest_mean").fit(
+            np.delete(FEATURES, index, 0), np.delete(labels, index)
+        )
+        expected = (
+            np.log(refit.predict_proba(FEATURES[[index]])[0]) / refit._labeller.sources[0].weight
+        )
+        found = np.log(held_out[index]) / model._labeller.sources[0].weight
         np.testing.assert_allclose(np.diff(found), np.diff(expected), atol=1e-3)
 
 

@@ -7,8 +7,6 @@ from protodiff_jax.labelling import labeller
 from protodiff_jax.labelling.labeller import Labeller
 from protodiff_jax.labelling.seen import Seen
 from protodiff_jax.methods import calibration
-from protodiff_jax.methods.arrays import numpy_task
-from protodiff_jax.models.names import METHODS
 from tests.mixing.test_method import many_classes
 
 
@@ -43,21 +41,11 @@ def test_the_estimate_is_that_of_the_model_with_the_pool():
     assert abs(estimate - right) < 12 < estimate - alone
 
 
-def test_a_prior_counts_in_the_estimate():
-    support, labels, pool, _ = many_classes(0, way=4, shot=3, pool=1, gap=0.0)
-    task, copies = numpy_task(support, labels, 4, pool[:0]), np.arange(12)
-    without, helped = (
-        calibration.review(METHODS["lda"], task, copies, strength * np.eye(4)[labels]).accuracy
-        for strength in (0, 9)
-    )
-    assert helped == 100 > 60 > without
-
-
 @pytest.mark.parametrize(
     ("module", "limit", "value", "words"),
     [
         (labeller, "MOST_PAIRS", 5 * 25, "room for 10 of the 40 unlabelled"),
-        (labeller, "MOST_PAIRS", 50, "lda ran instead"),
+        (labeller, "MOST_PAIRS", 50, "none was used"),
         (calibration, "_MOST_REVIEWING", 1, "only 5 labelled examples were held out"),
     ],
 )

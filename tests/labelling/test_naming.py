@@ -9,7 +9,7 @@ import pytest
 
 from protodiff_jax import FewShotClassifier, UserError
 from protodiff_jax.hub.embedder import Embedder, TextEncoder
-from protodiff_jax.labelling import class_names, labeller, seen
+from protodiff_jax.labelling import class_names, labeller
 from tests.tiny_models import picture, write_model
 
 COLOURS = {"red": "#d33", "green": "#3d3", "blue": "#33d"}
@@ -29,7 +29,7 @@ def colours(monkeypatch, tmp_path):
 
     embedder = Embedder("colours", "colours", np.asarray, encode, TextEncoder(40, read))
     monkeypatch.setattr(labeller, "_pretrained", lambda *_: embedder)
-    return "colours"
+    return str(tmp_path)
 
 
 def chances(colours, labels, **settings):
@@ -45,14 +45,10 @@ def test_names_count_as_far_as_they_explain_the_examples(colours):
         np.testing.assert_allclose(chances(colours, useless), without, atol=0.08)
 
 
-def test_the_weight_grows_with_the_evidence_and_the_centre_ignores_class_sizes():
-    names = class_names.Naming(0, 5 * np.eye(2, dtype=np.float32), np.zeros(2), 0.0)
-    few, many, uneven = (
-        class_names.weigh(names, np.eye(2)[labels], np.array(labels))
-        for labels in ([0, 1], [0, 1] * 40, [0, 0, 0, 1])
-    )
-    assert 0 < few.weight < many.weight
-    np.testing.assert_allclose(uneven.centre, class_names.CENTRING * np.array([2.5, 2.5]))
+def test_the_centre_ignores_class_sizes():
+    names, labels = class_names.Naming(0, 5 * np.eye(2), np.zeros(2), 0.0), np.array([0, 0, 0, 1])
+    centre = class_names.centred(names, np.eye(2)[labels], labels).centre
+    np.testing.assert_allclose(centre, class_names.CENTRING * np.array([2.5, 2.5]))
 
 
 def test_a_class_needs_no_example(colours, tmp_path):
@@ -87,12 +83,10 @@ def test_a_list_of_names_labels_and_is_exported_with_its_text_tower(cli, predict
     assert "6 classes from 12 labelled" in log and "3 classes by name alone" in log
 
 
-def test_joined_encoders_are_surer_where_no_temperature_can_be_fitted(encoder):
-    support, labels = [picture(colour) for colour in COLOURS.values()], [0, 1, 2]
-    joined = labeller.open_embedder(f"{encoder}+{encoder}@8")
-    features, queries = (seen.features_of(joined, each) for each in (support, QUERIES))
-    plain = FewShotClassifier().fit(features, labels).predict_proba(queries) ** (5 / 3)
-    model = FewShotClassifier(encoder=f"{encoder}+{encoder}@8").fit(support, labels)
-    np.testing.assert_allclose(
-        model.predict_proba(QUERIES), plain / plain.sum(1, keepdims=True), atol=1e-5
+def test_the_names_count_in_the_held_out_accuracy(colours):
+    support = [picture(colour, seed) for colour in COLOURS.values() for seed in range(4)]
+    without, helped = (
+        FewShotClassifier(encoder=colours, names=names).fit(support, np.repeat([*COLOURS], 4))
+        for names in (False, True)
     )
+    assert helped._labeller.review.accuracy == 100 > 70 > without._labeller.review.accuracy

@@ -39,7 +39,12 @@ def test_classifiers_of_format_1(name, tmp_path):
     for model in (loaded, pickled, FewShotClassifier.load(tmp_path / "again")):
         assert model.classes_.tolist() == ["007", "café", "x y"]
         assert model.get_params()["method"] is None
-        check_answers(model, ANSWERS["queries"], ANSWERS[name], LABELS, name == "pool")
+        check_answers(model, ANSWERS["queries"], ANSWERS[name], LABELS, fitted_again=True)
+    if name == "plain":  # Format 1 holds no temperature, and nothing else may differ.
+        ratios = np.diff(np.log(model.predict_proba(ANSWERS["queries"]))) / np.diff(
+            np.log(ANSWERS[name])
+        )
+        np.testing.assert_allclose(ratios, ratios[0, 0], rtol=0.01)
 
 
 @pytest.fixture(scope="module")
@@ -79,12 +84,14 @@ def test_classifiers_of_format_2(format_2, monkeypatch, name, method):
         for each in (model, again):
             check_answers(each, queries, np.load(f"{name}.npy"), truth, name == "first_network")
     grown = again.add_examples(queries[:1], truth[:1])
-    assert (grown.method_, len(grown.held_out_proba())) == (method, len(truth) + 1)
+    assert grown.method_ == (method if again.method else "weighed")
+    assert len(grown.held_out_proba()) == len(truth) + 1
 
 
 def test_a_classifier_of_images_opens_and_grows():
     model = FewShotClassifier.load(RELEASED / "images.safetensors", encoder=RELEASED / "encoder")
-    np.testing.assert_allclose(model.predict_proba(IMAGES), ANSWERS["images"], atol=1e-3)
+    ranks = np.argsort([model.predict_proba(IMAGES), ANSWERS["images"]])
+    np.testing.assert_array_equal(*ranks)
     model.add_examples([picture("#3d3")], ["new"])
     assert model.predict([picture("#3d3", 1)]).tolist() == ["new"]
 

@@ -2,10 +2,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.special import log_softmax, logsumexp, softmax
+from scipy.special import logsumexp, softmax
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 
+from protodiff_jax import UserError
 from protodiff_jax.episodes import make_task
 from protodiff_jax.methods import calibration, discriminant, novelty, support_only
 from protodiff_jax.methods.arrays import numpy_task
@@ -170,14 +171,6 @@ def test_large_supports_are_dealt_into_folds_whatever_their_order():
     assert (calibration.assign_folds(features[::-1], labels[::-1]) == folds[::-1]).all()
 
 
-def test_the_temperature_is_recovered_and_a_perfect_support_does_not_make_it_vanish():
-    random = np.random.default_rng(0)
-    true_logits = 2 * random.normal(size=(5000, 4))
-    labels = (log_softmax(true_logits, 1) + random.gumbel(size=(5000, 4))).argmax(1)
-    assert calibration.fit_temperature(3 * true_logits, labels) == pytest.approx(3, rel=0.05)
-    assert 0.4 < calibration.fit_temperature(3 * np.eye(4), np.arange(4)) < 1
-
-
 def test_expected_calibration_error_by_hand():
     confidences, correct = np.array([1.0, 1.0, 0.5, 0.5]), np.array([True, False, True, True])
     assert calibration.expected_calibration_error(confidences, correct) == pytest.approx(50)
@@ -193,5 +186,17 @@ def test_the_unknown_threshold_keeps_its_false_alarm_rate():
     assert strange[labels == 3].mean() > 0.9
 
 
-def test_with_one_example_a_class_the_gap_between_classes_is_the_threshold():
-    assert novelty.threshold(np.array([[1.0, 0], [3, 4]]), np.arange(2)) == pytest.approx(0.4)
+@pytest.mark.parametrize("share", [0.02, 0.05, 0.1])
+def test_the_unknown_threshold_keeps_its_rate_with_two_examples_a_class(share):
+    random, labels, lost = np.random.default_rng(0), np.tile(np.arange(6), 50), []
+    for _ in range(150):
+        features = 1 + random.normal(size=(6, 60))[labels] + random.normal(size=(300, 60))
+        directions = novelty.class_directions(features[:12], labels[:12])
+        limit = novelty.threshold(features[:12], labels[:12], share)
+        lost.append((novelty.novelty(directions, features[12:]) > limit).mean())
+    assert np.mean(lost) == pytest.approx(share, abs=0.03)
+
+
+def test_one_example_a_class_gives_no_threshold():
+    with pytest.raises(UserError, match="how much a class varies"):
+        novelty.threshold(np.array([[1.0, 0], [3, 4]]), np.arange(2))
