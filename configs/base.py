@@ -17,8 +17,9 @@ def _optimization(**changes: Any) -> dict[str, Any]:
         "optimizer": "sgd",  # sgd (momentum 0.9), adam, rmsprop or muon
         "learning_rate": 0.1,
         "weight_decay": 5e-4,
-        "schedule": "constant",  # constant, cosine or milestones
+        "schedule": "constant",  # constant, cosine, milestones or cooldown
         "warmup": 0.0,  # a share of the steps
+        "cooldown": 0.2,  # the last share of them, in which that schedule falls to zero
         "milestones": (0.9,),  # shares of the steps, at which the rate is multiplied by `decay`
         "decay": 0.1,
         "clip": 0.0,  # the gradient's greatest length; 0 for no limit
@@ -76,8 +77,9 @@ def get_config() -> ConfigDict:
         warmup=0.05,
         batch=128,
         crop_size=0,  # the side of the random crops; 0 for data.image_size
-        final_crop_size=0,  # their side in the last fifth of the steps; 0 for the same
+        final_crop_size=0,  # their side in the `cooldown` share of the steps; 0 for the same
         cosine_scale=0.0,  # if positive, the head is this times a cosine, and else linear
+        rotation=0.0,  # the weight of a loss for telling how far an image was turned
     )
     # Stage 2: episodes.
     config.episodic = _optimization(

@@ -31,6 +31,7 @@ _MOST = {
     "seed": 2**31 - 1,
     **dict.fromkeys(["data.min_crop", "episodic.labelled_share", "generator.blend_floor"], 1),
     **dict.fromkeys(["pretrain.milestones", "episodic.milestones"], 1),
+    **dict.fromkeys(["pretrain.cooldown", "episodic.cooldown"], 1),
     **dict.fromkeys(["pretrain.warmup", "episodic.warmup", "generator.dropout"], 0.99),
     **dict.fromkeys(["pretrain.average", "episodic.average"], 0.999999),
 }

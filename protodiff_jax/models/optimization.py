@@ -1,5 +1,6 @@
 """How each stage takes its gradient steps. configs/base.py explains the fields."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,11 +20,17 @@ class Optimization:
     weight_decay: float
     schedule: str
     warmup: float
+    cooldown: float
     milestones: tuple[float, ...]
     decay: float
     clip: float
     average: float
     validate_every: int
+
+    @property
+    def cooldown_start(self) -> int:
+        """How many steps come before the cool-down."""
+        return self.steps - math.ceil(round(self.cooldown * self.steps, 6))
 
     def transformation(self) -> optax.GradientTransformation:
         """The optimizer, for weights whose top level names the model's parts."""
@@ -33,6 +40,9 @@ class Optimization:
             "constant": optax.constant_schedule(1.0),
             "cosine": optax.cosine_decay_schedule(1.0, steps - warmup),
             "milestones": optax.piecewise_constant_schedule(1.0, drops),
+            "cooldown": optax.linear_schedule(
+                1.0, 0.0, steps - self.cooldown_start, self.cooldown_start - warmup
+            ),
         }
         after_warmup = lookup(schedules, self.schedule, "learning-rate schedule")
         ramp = optax.linear_schedule(0.0, 1.0, warmup) if warmup else after_warmup
@@ -62,6 +72,7 @@ class Pretraining(Optimization):
     crop_size: int
     final_crop_size: int
     cosine_scale: float
+    rotation: float
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ def stage_one(plan: Plan, train: Pool, validation: Validation, batch: int) -> St
 
     losses = {0: classifier_loss(encoder, head)}
     if size := settings.final_crop_size:
-        losses[settings.steps * 4 // 5] = classifier_loss(encoder.at_size(size), head)
+        losses[settings.cooldown_start] = classifier_loss(encoder.at_size(size), head)
     first = Partial(start, encoder_key, head_key)
     return _stage(STAGE_ONE, settings, first, losses, loader, load, validate)
 

@@ -27,8 +27,11 @@ def pool_windows(windows: Windows) -> Pooled:
 def _forward(windows: Windows) -> tuple[Pooled, Array]:
     a, b, c, d = (windows[:, :, y, :, x] for y in range(2) for x in range(2))
     top, bottom = jnp.maximum(a, b), jnp.maximum(c, d)
-    place = jnp.where(top >= bottom, jnp.where(a >= b, 0, 1), jnp.where(c >= d, 2, 3))
-    return jnp.maximum(top, bottom), checkpoint_name(place.astype(jnp.int8), KEPT)
+    # As arithmetic: inside a loop, XLA would not vectorise a choice among constants.
+    row = top < bottom
+    column = (row & (c < d)) | (~row & (a < b))
+    place = 2 * row.astype(jnp.int8) + column.astype(jnp.int8)
+    return jnp.maximum(top, bottom), checkpoint_name(place, KEPT)
 
 
 def _backward(place: Array, gradient: Pooled) -> tuple[Windows]:
