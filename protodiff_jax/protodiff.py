@@ -4,7 +4,7 @@ A class's *vanilla* prototype v is the mean of its support features. Its *overfi
 is that mean after fine-tuning on the task's own queries (`overfit.overfit_prototypes`). A denoiser
 learns to generate the residual z* − v from noise, given v, so that a test needs no fine-tuning.
 
-Both functions take `denoise(noisy, times, vanilla)`, which returns its estimate of the residual.
+The functions take `denoise(noisy, times, vanilla)`, which returns its estimate of the residual.
 Each class is one row, and is denoised alone.
 """
 
@@ -45,16 +45,28 @@ def task_loss(
     Returns:
       The loss, and the metrics with the weighted squared error as `generator_loss`.
     """
-    time_key, noise_key = jax.random.split(key)
     residual = jax.lax.stop_gradient(overfitted - vanilla)
-    times = jax.random.randint(time_key, (len(vanilla),), 1, len(alpha_bars))
-    noise = jax.random.normal(noise_key, residual.shape)
-    noisy = diffusion.add_noise(residual, noise, alpha_bars[times, None])
-    estimate = denoise(noisy, times, vanilla)
-    weights = jnp.broadcast_to(beta, alpha_bars.shape)[times, None]
-    error = (weights * jnp.square(estimate - residual)).mean()
+    estimate, error = noise_and_denoise(key, denoise, residual, vanilla, alpha_bars, beta)
     cross_entropy, metrics = query_loss(vanilla + estimate)
     return cross_entropy + error, metrics | {"generator_loss": error}
+
+
+def noise_and_denoise(
+    key: PRNGKeyArray,
+    denoise: Denoise,
+    residual: Rows,
+    condition: Array,
+    alpha_bars: Float[Array, " time"],
+    beta: ArrayLike = 1.0,
+) -> tuple[Rows, Array]:
+    """The diffusion within Algorithm 1: r̂ from r at a random time, and β · mean (r̂ − r)²."""
+    time_key, noise_key = jax.random.split(key)
+    times = jax.random.randint(time_key, (len(residual),), 1, len(alpha_bars))
+    noise = jax.random.normal(noise_key, residual.shape)
+    noisy = diffusion.add_noise(residual, noise, alpha_bars[times, None])
+    estimate = denoise(noisy, times, condition)
+    weights = jnp.broadcast_to(beta, alpha_bars.shape)[times, None]
+    return estimate, (weights * jnp.square(estimate - residual)).mean()
 
 
 def sample_prototypes(

@@ -1,6 +1,5 @@
 """What a generator is."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,8 +14,6 @@ from protodiff_jax.prototypes import unit
 Vectors = Float[Array, "way slot dim"]
 Signal = Float[Array, "row dim"]
 Condition = Float[Array, "row token dim"]
-Outcome = tuple[Array, dict[str, Array]]
-QueryLoss = Callable[[Array], Outcome]
 
 
 class Frame(NamedTuple):
@@ -49,7 +46,7 @@ class Generator(nn.Module):
       signal_scale: if positive, the signal is measured in this share of v's root mean square, and
         the condition is scaled to unit variance. Zero leaves both in the features' units.
       context: the condition also holds two summaries of the task's other prototypes.
-      condition: one of `conditions.CONDITIONS`, which the condition passes through last.
+      condition: what the condition passes through last, if anything; see `conditions.py`.
       beta: the weight of the generator's own loss beside the queries' cross-entropy.
       samples: how many sets of prototypes `sample` draws.
     """
@@ -57,7 +54,7 @@ class Generator(nn.Module):
     residual: bool
     signal_scale: float
     context: bool
-    condition: nn.Module
+    condition: nn.Module | None
     beta: float
     samples: int
 
@@ -70,16 +67,13 @@ class Generator(nn.Module):
         raise NotImplementedError
 
     def __call__(
-        self,
-        key: PRNGKeyArray,
-        vanilla: Vectors,
-        overfitted: Vectors,
-        query_loss: QueryLoss,
-        memory: Memory | None = None,
-    ) -> Outcome:
-        """For training: one task's loss and metrics. `query_loss` gives those of any prototypes."""
+        self, key: PRNGKeyArray, vanilla: Vectors, residual: Vectors, memory: Memory | None = None
+    ) -> tuple[Vectors, Array]:
+        """For training, given z* − v: prototypes to classify with, and β times `fit`'s loss."""
         frame = self.frame(vanilla, memory)
-        return self.loss(key, frame, frame.rows(overfitted), lambda z: query_loss(frame.vectors(z)))
+        signal = frame.rows(residual if self.residual else vanilla + residual)
+        estimate, error = self.fit(key, jax.lax.stop_gradient(signal), frame.condition)
+        return frame.vectors(frame.origin + estimate), self.beta * error
 
     def sample(
         self, key: PRNGKeyArray, vanilla: Vectors, memory: Memory | None = None
@@ -87,15 +81,6 @@ class Generator(nn.Module):
         """For testing: prototypes from the vanilla ones alone."""
         frame, keys = self.frame(vanilla, memory), jax.random.split(key, self.samples)
         return frame.vectors(jax.vmap(lambda key: self.generate(key, frame))(keys))
-
-    def loss(
-        self, key: PRNGKeyArray, frame: Frame, overfitted: Signal, query_loss: QueryLoss
-    ) -> Outcome:
-        """The loss, with every prototype in the frame's units."""
-        signal = jax.lax.stop_gradient(overfitted - frame.origin)
-        estimate, error = self.fit(key, signal, frame.condition)
-        value, metrics = query_loss(frame.origin + estimate)
-        return value + self.beta * error, metrics | {"generator_loss": self.beta * error}
 
     def generate(self, key: PRNGKeyArray, frame: Frame) -> Signal:
         """One sample of the prototypes, in the frame's units."""
@@ -113,9 +98,11 @@ class Generator(nn.Module):
             cosines = jnp.einsum("asd,bsd->sab", unit(own), unit(own))
             tokens.append(jnp.einsum("ab,bsd->asd", others, own))
             tokens.append(4 * jnp.einsum("sab,bsd->asd", others * cosines, own))
-        if memory:
+        if memory is not None:
             length = jnp.sqrt(jnp.square(own).sum(-1, keepdims=True) + 1e-12)
             tokens.extend(memory.recall(vanilla) * length)
         condition = rearrange(tokens, "token way slot dim -> (way slot) token dim")
+        if self.condition is not None:
+            condition = self.condition(condition)
         origin = vanilla / size if self.residual else jnp.zeros_like(vanilla)
-        return Frame(origin.reshape(len(condition), -1), size, self.condition(condition))
+        return Frame(origin.reshape(len(condition), -1), size, condition)

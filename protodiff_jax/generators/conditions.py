@@ -1,4 +1,4 @@
-"""What a generator is told about a class: the rows of the paper's ablation of the condition."""
+"""What the paper's ablation tells a generator about a class, in place of its vanilla prototype."""
 
 import jax.numpy as jnp
 from flax import linen as nn
@@ -7,13 +7,6 @@ from jaxtyping import Array, Float
 from protodiff_jax.prototypes import unit
 
 Tokens = Float[Array, "row token dim"]
-
-
-class Vanilla(nn.Module):
-    """The vanilla prototype itself."""
-
-    def __call__(self, tokens: Tokens) -> Tokens:
-        return tokens
 
 
 class Nothing(nn.Module):
@@ -43,8 +36,8 @@ class Embedding(nn.Module):
         return nn.softmax(self.temperature * unit(tokens) @ unit(keys).T) @ table
 
 
-CONDITIONS: dict[str, type[nn.Module]] = {
-    "vanilla": Vanilla,
-    "none": Nothing,
-    "embedding": Embedding,
+CONDITIONS: dict[str, nn.Module | None] = {
+    "vanilla": None,
+    "none": Nothing(),
+    "embedding": Embedding(),
 }

@@ -8,7 +8,7 @@ from flax import linen as nn
 from jaxtyping import Array, PRNGKeyArray
 
 from protodiff_jax import diffusion, protodiff
-from protodiff_jax.generators.base import Frame, Generator, Outcome, QueryLoss, Signal, Vectors
+from protodiff_jax.generators.base import Condition, Frame, Generator, Signal, Vectors
 from protodiff_jax.generators.denoiser import Denoiser
 from protodiff_jax.generators.memory import Memory
 
@@ -40,23 +40,17 @@ class Diffusion(Generator):
     def alpha_bars(self) -> Array:
         return diffusion.make_schedule(self.schedule, self.timesteps)
 
-    def loss(
-        self, key: PRNGKeyArray, frame: Frame, overfitted: Signal, query_loss: QueryLoss
-    ) -> Outcome:
-        def denoise(noisy: Signal, times: Array, _: Signal) -> Signal:
-            return self.estimate(noisy, times, frame.condition, train=True)
-
-        def classify(prototypes: Signal) -> Outcome:
-            signal = prototypes - frame.origin
-            if self.classify_from_noise:
-                noise = jax.random.normal(jax.random.fold_in(key, 2), signal.shape)
-                signal = denoise(noise, jnp.full(len(noise), self.timesteps), frame.origin)
-            return query_loss(frame.origin + self.limited(signal))
-
+    def fit(self, key: PRNGKeyArray, signal: Signal, condition: Condition) -> tuple[Signal, Array]:
+        denoise, levels = functools.partial(self.estimate, train=True), self.alpha_bars
         # The squared error of the noise is that of the signal, times ᾱ_t / (1 − ᾱ_t).
-        levels = self.alpha_bars
-        beta = self.beta * (levels / jnp.maximum(1 - levels, 1e-12) if self.predict_noise else 1)
-        return protodiff.task_loss(key, denoise, frame.origin, overfitted, classify, levels, beta)
+        weights = levels / jnp.maximum(1 - levels, 1e-12) if self.predict_noise else 1.0
+        estimate, error = protodiff.noise_and_denoise(
+            key, denoise, signal, condition, levels, weights
+        )
+        if self.classify_from_noise:
+            noise = jax.random.normal(jax.random.fold_in(key, 2), signal.shape)
+            estimate = denoise(noise, jnp.full(len(noise), self.timesteps), condition)
+        return self.limited(estimate), error
 
     def generate(self, key: PRNGKeyArray, frame: Frame, whole_path: bool = False) -> Signal:
         # A bound module may not be called under `scan`, and a pure function of its weights may.

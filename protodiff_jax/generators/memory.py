@@ -4,11 +4,12 @@ One example shows its class and its own accidents together. The part of it that 
 means is the likelier to be shared by the class, so what it recalls points towards the true mean.
 """
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from protodiff_jax.prototypes import IMPOSSIBLE, unit
 
@@ -18,15 +19,34 @@ _BROAD_LENGTH = 0.3
 _SHARPNESSES = (8.0, 20.0)
 
 
-class Memory(NamedTuple):
-    """The training classes' means, which are never trained, and those that may not be recalled."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Memory:
+    """The training classes' means, which are never trained, and how a generator uses them.
 
-    means: Float[Array, "classes dim"]
+    Attributes:
+      blend: how far `blend_shifts` may move a training class; 0 for not at all.
+      blend_floor: the least move, as a share of the greatest.
+      blend_partners: a class moves towards the mean of so many.
+      gate: the limit of `familiarity`; 0 for no gate.
+      means: none until a stage's weights are at hand.
+      forgotten: the classes that may not be recalled.
+    """
+
+    blend: float = 0.0
+    blend_floor: float = 1.0
+    blend_partners: int = 4
+    gate: float = 0.0
+    means: Any = None
     forgotten: Bool[Array, " classes"] | None = None
+
+    def holding(self, means: Float[ArrayLike, "classes dim"]) -> "Memory":
+        """This memory, of these classes."""
+        return dataclasses.replace(self, means=jnp.asarray(means))
 
     def without(self, classes: Int[Array, " example"]) -> "Memory":
         """Hides a training task's own classes, since a test's classes are never in the memory."""
-        return Memory(self.means, (jnp.arange(len(self.means))[:, None] == classes).any(1))
+        forgotten = (jnp.arange(len(self.means))[:, None] == classes).any(1)
+        return dataclasses.replace(self, forgotten=forgotten)
 
     def recall(self, vanilla: Vectors) -> Float[Array, "token way slot dim"]:
         """Three sums of the class means' directions, from a broad one to a narrow one.
@@ -45,33 +65,28 @@ class Memory(NamedTuple):
         ]
         return jnp.einsum("twsc,csd->twsd", jnp.stack(weights), directions)
 
-    def familiarity(self, vanilla: Vectors, limit: float) -> Array:
+    def familiarity(self, vanilla: Vectors) -> Array:
         """From 1 for a task like the training classes' to 0 for one from another domain.
 
         Seen from the memory's centre, the classes of a familiar task lie all around, and those of
         another domain lie together on one side, where they all recall the same things. The result
-        falls to 0 as their mean cosine to each other rises from half of `limit` to `limit`.
+        falls to 0 as their mean cosine to each other rises from half of `gate` to `gate`.
         """
         way = len(vanilla)
         directions = unit(vanilla.reshape(way, -1) - self.means.mean(0))
         together = (jnp.square(directions.sum(0)).sum() - way) / max(way * (way - 1), 1)
-        return jnp.clip(2 - 2 * together / limit, 0, 1)
+        return jnp.clip(2 - 2 * together / self.gate, 0, 1)
 
-    def blend_shifts(
-        self,
-        key: PRNGKeyArray,
-        classes: Int[Array, " way"],
-        least: float,
-        most: float,
-        partners: int,
-    ) -> Float[Array, "way dim"]:
-        """For each class, a shift towards the mean of so many random classes.
+    def blend_shifts(self, key: PRNGKeyArray, classes: Int[Array, " way"]) -> Float[Array, "way dim"]:
+        """For each class, a shift towards the mean of a few random classes.
 
-        It goes a random share of the way, from `least` to `most`. An encoder pushes the classes
-        that it was trained on apart, so to them the other classes are only a source of error. An
-        unseen class is a blend of several of them, and so is a shifted one.
+        An encoder pushes the classes that it was trained on apart, so to them the other classes are
+        only a source of error. An unseen class is a blend of several of them, and so is a shifted
+        one.
         """
         partner_key, share_key = jax.random.split(key)
-        drawn = jax.random.randint(partner_key, (len(classes), partners), 0, len(self.means))
-        shares = least + (most - least) * jax.random.uniform(share_key, (len(classes), 1))
-        return shares * (self.means[drawn].mean(1) - self.means[classes])
+        shape = (len(classes), self.blend_partners)
+        partners = jax.random.randint(partner_key, shape, 0, len(self.means))
+        least = self.blend_floor * self.blend
+        shares = least + (self.blend - least) * jax.random.uniform(share_key, (len(classes), 1))
+        return shares * (self.means[partners].mean(1) - self.means[classes])

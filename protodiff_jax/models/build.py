@@ -12,7 +12,8 @@ from protodiff_jax.configuration import Flat
 from protodiff_jax.data.augment import View
 from protodiff_jax.episodes import EpisodeSpec
 from protodiff_jax.errors import UserError, lookup
-from protodiff_jax.generators.attachment import Attachment
+from protodiff_jax.generators.base import Generator
+from protodiff_jax.generators.memory import Memory
 from protodiff_jax.generators.conditions import CONDITIONS
 from protodiff_jax.generators.denoiser import Denoiser
 from protodiff_jax.learners.means import MetaBaseline
@@ -128,16 +129,21 @@ def _encoder(reader: _Reader, data: Data) -> Encoder:
 
 
 def _add_model(plan: Plan, shared: _Reader, method: str, frozen: bool) -> None:
-    """Adds the model that a name such as `protonet+mlti+protodiff` describes, after its source."""
+    """Adds the model that a name such as `protonet+mlti+protodiff` describes, after any it needs."""
     reader, parts = shared.fork(), names.parse_method(method)
     reader.note(*(f"{plugins.SECTION}.{part}" for part in method.split("+")))
-    learner = reader.make(parts.learner, "learner", slots=lambda: plan.encoder.slots)
-    source, attached, overfitting = STAGE_ONE if frozen else "", None, None
+    head = Head(reader.make(parts.learner, "learner", slots=lambda: plan.encoder.slots))
+    source, overfitting, baselines = STAGE_ONE if frozen else "", None, []
     if parts.generator:
-        attached = _attachment(reader, parts.generator, plan.pretrained)
+        generator, memory = _generator(reader, parts.generator), _memory(reader, plan.pretrained)
+        head = Head(head.learner, generator, memory, reader["generator.detach"])
         if not frozen and reader["generator.follow"]:
             source = parts.baseline
             _add_model(plan, shared, source, frozen)
+        if reader["generator.must_win"]:
+            baselines = parts.simpler
+        for baseline in baselines:
+            _add_model(plan, shared, baseline, frozen)
         prefix = "overfit.frozen_" if source else "overfit."
         overfitting = reader.make(
             Overfitting,
@@ -145,27 +151,29 @@ def _add_model(plan: Plan, shared: _Reader, method: str, frozen: bool) -> None:
             steps=lambda: reader[f"{prefix}steps"],
             learning_rate=lambda: reader[f"{prefix}learning_rate"],
         )
-    encoder, head = NO_ENCODER if source else plan.encoder, Head(learner, attached)
-    plan.models[method] = Model(encoder, head, parts.transform, overfitting, source)
+    encoder = NO_ENCODER if source else plan.encoder
+    model = Model(encoder, head, parts.transform, overfitting, source, tuple(baselines))
+    plan.models[method] = model
     plan.keys[method] = frozenset(reader.read - {*MAY_CHANGE})
 
 
-def _attachment(reader: _Reader, kind: Any, pretrained: bool) -> Attachment:
-    generator = reader.make(
+def _generator(reader: _Reader, kind: type[Generator]) -> Generator:
+    return reader.make(
         kind,
         "generator",
         "sampler",
         network=lambda: reader.make(Denoiser, "generator", "sampler", dtype=reader.dtype),
-        condition=lambda: lookup(
-            CONDITIONS, reader["generator.condition"], "generator condition"
-        )(),
+        condition=lambda: lookup(CONDITIONS, reader["generator.condition"], "generator condition"),
         sampler=lambda: reader["sampler.name"],
         dtype=reader.dtype,
     )
-    return reader.make(
-        Attachment,
-        "generator",
-        "sampler",
-        generator=lambda: generator,
-        blend=lambda: 0.0 if pretrained else reader["generator.blend"],
+
+
+def _memory(reader: _Reader, pretrained: bool) -> Memory | None:
+    memory = Memory(
+        blend=0.0 if pretrained else reader["generator.blend"],
+        blend_floor=reader["generator.blend_floor"],
+        blend_partners=reader["generator.blend_partners"],
+        gate=reader["sampler.gate"],
     )
+    return memory if reader["generator.memory"] else None

@@ -7,7 +7,7 @@ from protodiff_jax import diffusion, overfit
 from protodiff_jax.configuration import Flat, defaults
 from protodiff_jax.episodes import EpisodeSpec
 from protodiff_jax.errors import UserError, lookup
-from protodiff_jax.generators.attachment import Attachment
+from protodiff_jax.generators.memory import Memory
 from protodiff_jax.generators.denoiser import Denoiser
 from protodiff_jax.models import names
 from protodiff_jax.models.model import TASK_ORDERS, Overfitting
@@ -42,8 +42,8 @@ _CHOICES: dict[str, dict] = {
     "overfit.tasks": TASK_ORDERS,
 }
 # These are no class's fields: `build` and the pipeline read them by name.
-_READ_BY_NAME = {"seed", "quick_compile", "methods", "generator.follow"}
-_READ_BY_NAME |= {"encoder.init", "encoder.frozen"}
+_READ_BY_NAME = {"seed", "quick_compile", "methods", "encoder.init", "encoder.frozen"}
+_READ_BY_NAME |= {f"generator.{key}" for key in ("follow", "memory", "detach", "must_win")}
 _READ_BY_NAME |= {"overfit.frozen_steps", "overfit.frozen_learning_rate"}
 
 
@@ -84,7 +84,7 @@ def _check_range(key: str, entry: object) -> None:
 
 def _fields() -> set[str]:
     """The keys that some class has a field for."""
-    generators = [*names.table("generator").values(), Denoiser, Attachment]
+    generators = [*names.table("generator").values(), Denoiser, Memory]
     classes: dict[str, list] = {
         "data": [Data],
         "encoder": [*names.table("encoder").values()],

@@ -18,7 +18,8 @@ from protodiff_jax.diffusion import average_probabilities
 from protodiff_jax.encoders.vectors import Identity
 from protodiff_jax.episodes import Task, make_task
 from protodiff_jax.errors import UserError
-from protodiff_jax.generators.attachment import Attachment
+from protodiff_jax.generators.base import Generator, Vectors
+from protodiff_jax.generators.memory import Memory
 from protodiff_jax.learners.base import Learner
 from protodiff_jax.methods.base import Fitted, Method
 from protodiff_jax.overfit import overfit_prototypes
@@ -110,30 +111,55 @@ NO_ENCODER = Encoder(Identity(), None)
 
 @dataclass(frozen=True)
 class Head:
-    """What works on features: a learner, and perhaps a generator that is attached to it."""
+    """What works on features: a learner, and perhaps a generator on top of it.
+
+    Attributes:
+      memory: how the generator uses the training classes' means, where there are any.
+      detach: the encoder learns from the task without the generator. A blend implies it.
+    """
 
     learner: Learner
-    attached: Attachment | None = None
+    generator: Generator | None = None
+    memory: Memory | None = None
+    detach: bool = False
 
-    def learn(self, params: Tree, function: str, *arguments: Any, **options: Any) -> Any:
-        """Calls one of the learner's functions."""
-        variables = {"params": params.get("learner", {})}
-        return self.learner.apply(variables, *arguments, method=function, **options)
+    def bound(self, params: Tree, dropout: PRNGKeyArray | None = None) -> Learner:
+        """The learner with its weights, so that its functions can be called."""
+        rngs = {} if dropout is None else {"dropout": dropout}
+        return self.learner.bind({"params": params.get("learner", {})}, rngs=rngs)
 
     def logits(self, params: Tree, queries: Array, vectors: Array) -> Array:
         """The learner's logits, for prototypes that fill all their slots."""
         prototypes = Prototypes(vectors, jnp.ones(vectors.shape[:2], bool))
-        return self.learn(params, "logits", prototypes, queries)
+        return self.bound(params).logits(prototypes, queries)
+
+    def recalling(self, weights: Weights) -> Memory | None:
+        """The memory, with the class means that these weights hold."""
+        if self.memory is None or "memory" not in weights:
+            return None
+        return self.memory.holding(weights["memory"])
 
     def init(self, key: PRNGKeyArray, task: Task, constants: Weights | None = None) -> Tree:
         """Fresh parameters for tasks like this one."""
         learner_key, generator_key = jax.random.split(key)
         variables = self.learner.init(learner_key, task, task.support, task.support_labels)
         params = {"learner": variables.get("params", {})}
-        if self.attached:
-            vectors = self.learn(params, "prototypes", task).vectors
-            params["generator"] = self.attached.init(generator_key, vectors, constants or {})
+        if self.generator:
+            vanilla, memory = self.bound(params).prototypes(task).vectors, self.recalling(constants or {})
+            variables = self.generator.init(generator_key, generator_key, vanilla, vanilla, memory)
+            params["generator"] = variables.get("params", {})
         return params
+
+    def generate(
+        self, weights: Weights, key: PRNGKeyArray, vanilla: Vectors, how: Any = Generator.sample
+    ) -> Float[Array, "sample way slot dim"]:
+        """A test's prototypes. They move only as far as the task is familiar to the memory."""
+        assert self.generator
+        variables, memory = {"params": weights["params"].get("generator", {})}, self.recalling(weights)
+        drawn: Any = self.generator.apply(variables, key, vanilla, memory, method=how)
+        if memory and memory.gate:
+            return vanilla + memory.familiarity(vanilla) * (drawn - vanilla)
+        return drawn
 
     def fit(self, weights: Weights, key: PRNGKeyArray, task: Task) -> Fitted:
         """Samples of the prototypes; just one where there is no generator."""
@@ -141,8 +167,8 @@ class Head:
         task = task._replace(
             support=whiten(whitening, task.support), unlabelled=whiten(whitening, task.unlabelled)
         )
-        vectors, mask = self.learn(weights["params"], "prototypes", task)
-        samples = self.attached.sample(key, weights, vectors) if self.attached else vectors[None]
+        vectors, mask = self.bound(weights["params"]).prototypes(task)
+        samples = self.generate(weights, key, vectors) if self.generator else vectors[None]
         return {"vectors": samples, "mask": mask}
 
     def score(self, weights: Weights, fitted: Fitted, queries: Array) -> Array:
@@ -151,8 +177,9 @@ class Head:
 
         def logits(vectors: Array) -> Array:
             prototypes = Prototypes(vectors, fitted["mask"])
-            scores = self.learn(weights["params"], "logits", prototypes, queries)
-            if scores.shape != (wanted := (len(queries), len(vectors))):
+            scores = self.bound(weights["params"]).logits(prototypes, queries)
+            wanted = (len(queries), len(vectors))
+            if scores.shape != wanted:
                 raise UserError(
                     f"{type(self.learner).__name__}.logits returned the shape {scores.shape}. "
                     f"Make it [query, way], which here is {wanted}."
@@ -190,6 +217,7 @@ class Model:
       transform: applied to each batch of training episodes.
       overfitting: how a generator's targets are found.
       source: the stage whose encoder it uses frozen; empty if it trains its own.
+      baselines: the simpler methods that its generator must beat in order to be used.
     """
 
     encoder: Encoder
@@ -197,41 +225,7 @@ class Model:
     transform: Callable[..., Any] | None = None
     overfitting: Overfitting | None = None
     source: str = ""
-
-    def overfitted(
-        self,
-        weights: Weights,
-        inputs: tuple[Array, Array],
-        features: tuple[Array, Array],
-        labels: tuple[Array, Array],
-        way: int,
-    ) -> Float[Array, "task way slot dim"]:
-        """z* for a batch of tasks. Each pair holds the support's arrays, and the queries'."""
-        assert self.overfitting
-        weights, options = jax.lax.stop_gradient(weights), dataclasses.asdict(self.overfitting)
-        params, tuned = weights["params"], weights["params"].get("encoder")
-
-        def encode(tuned: Tree, inputs: Array) -> Array:
-            features = self.encoder.apply(tuned, weights.get("statistics", {}), inputs)
-            return whiten(weights.get("whitening", {}), features)
-
-        def summarise(support: Array, labels: Array, way: int) -> Array:
-            task = make_task(support, labels, way, shot=len(support) // way)
-            return self.head.learn(params, "prototypes", task).vectors
-
-        return overfit_prototypes(
-            encode if tuned else None,
-            tuned,
-            (inputs if tuned else features)[0],
-            labels[0],
-            (inputs if tuned and self.overfitting.reencode_queries else features)[1],
-            labels[1],
-            way=way,
-            summarise=summarise,
-            logits=functools.partial(self.head.logits, params),
-            vectorize=TASK_ORDERS[options.pop("tasks")],
-            **options,
-        )
+    baselines: tuple[str, ...] = ()
 
 
 def merge_tasks(array: Array) -> Array:

@@ -110,7 +110,7 @@ class Plan:
     def episodic_for(self, method: str) -> Episodic:
         """Stage 2 of one method. One with no generator may have a length and a rate of its own."""
         shared = self.episodic
-        if self.models[method].head.attached:
+        if self.models[method].head.generator:
             return shared
         steps = min(shared.steps, shared.baseline_steps or shared.steps)
         rate = shared.baseline_learning_rate or shared.learning_rate

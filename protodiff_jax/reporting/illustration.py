@@ -13,8 +13,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from protodiff_jax.data.dataset import Split
 from protodiff_jax.diffusion import average_probabilities
-from protodiff_jax.episodes import Episode, EpisodeSpec, index_classes, make_task
+from protodiff_jax.episodes import Episode, EpisodeSpec, Task, index_classes, make_task
 from protodiff_jax.evaluation.scores import draw_episodes
+from protodiff_jax.generators.diffusion import Diffusion
+from protodiff_jax.imp.algorithm import Clusters
+from protodiff_jax.training.losses import overfitted_prototypes
 from protodiff_jax.models.build import make_plan
 from protodiff_jax.models.features import load_examples
 from protodiff_jax.models.trained import load_model
@@ -68,7 +71,7 @@ class Illustration:
 
     def _vectors(self, support: Array, labels: Array, way: int) -> Vectors:
         task = make_task(support, labels, way, shot=len(support) // way)
-        return self.model.head.learn(self.params, "prototypes", task).vectors
+        return self.model.head.bound(self.params).prototypes(task).vectors
 
     def _logits(self, queries: Array, vectors: Vectors) -> Array:
         return self.model.head.logits(self.params, queries, vectors)
@@ -82,14 +85,14 @@ class Illustration:
     @functools.cached_property
     def overfitted(self) -> np.ndarray:
         """z*, by the inner loop that the method was trained with. It reads the queries' labels."""
-        examples: Any = jnp.asarray(self.support_examples), jnp.asarray(self.query_examples)
-        features, episode = (self.support, self.queries), self.episode
-        inputs = [*map(self.model.encoder.inputs, examples)]
-        task = inputs, features, (episode.support_labels, episode.query_labels)
-        batch = jax.tree.map(lambda array: jnp.asarray(array)[None], task)
-        return np.asarray(
-            self.model.overfitted(self.weights, batch[0], batch[1], batch[2], self.way)
-        )[0]
+        examples = jnp.concatenate([self.support_examples, self.query_examples])
+        features = jnp.concatenate([self.support, self.queries])
+        labels = self.episode.support_labels[None], self.episode.query_labels[None]
+        inputs = self.model.encoder.inputs(examples)
+        found = overfitted_prototypes(
+            self.model, self.weights, inputs[None], features[None], *labels, self.way
+        )
+        return np.asarray(found[0])
 
     @property
     def times(self) -> np.ndarray:
@@ -97,20 +100,20 @@ class Illustration:
         last = self.plan.settings["generator.timesteps"]
         return np.linspace(last, 0, min(PATH_STEPS, last) + 1).round().astype(int)
 
-    def _generate(self, function: str, key: PRNGKeyArray, vanilla: Vectors) -> Any:
-        changes = {"sampler.steps": len(self.times) - 1} if function == "path" else {}
-        attached = make_plan(self.plan.settings | changes).models[self.method].head.attached
-        assert attached is not None
-        return attached.sample(key, self.weights, vanilla, function)
+    def _samples(self, key: PRNGKeyArray, vanilla: Vectors) -> Array:
+        return self.model.head.generate(self.weights, key, vanilla)
+
+    def _path(self, key: PRNGKeyArray, vanilla: Vectors) -> Array:
+        plan = make_plan(self.plan.settings | {"sampler.steps": len(self.times) - 1})
+        return plan.models[self.method].head.generate(self.weights, key, vanilla, Diffusion.path)
 
     def generated(self) -> np.ndarray:
         """The mean of the generator's samples, under the config's sampler."""
-        generate = jax.jit(self._generate, static_argnums=0)
-        return np.asarray(generate("sample", self.key, self.vanilla)).mean(0)
+        return np.asarray(jax.jit(self._samples)(self.key, self.vanilla)).mean(0)
 
     def path(self) -> Float[np.ndarray, "step way slot dim"]:
         """The prototypes at each of the `times`, on one sample's way from noise."""
-        return np.asarray(jax.jit(self._generate, static_argnums=0)("path", self.key, self.vanilla))
+        return np.asarray(jax.jit(self._path)(self.key, self.vanilla))
 
     def many_tasks(self) -> tuple[EpisodeSpec, Float[np.ndarray, "task set"]]:
         """Accuracies under v, under the config's sampler, and at each of the `times` of a path.
@@ -134,8 +137,8 @@ class Illustration:
                 logits = jax.vmap(self._logits, (None, 0))(pool[episode.query], samples)
                 return accuracy(average_probabilities(logits), episode.query_labels)
 
-            ends = [under(vanilla[None]), under(self._generate("sample", key, vanilla))]
-            steps = jax.vmap(under)(self._generate("path", key, vanilla)[:, None])
+            ends = [under(vanilla[None]), under(self._samples(key, vanilla))]
+            steps = jax.vmap(under)(self._path(key, vanilla)[:, None])
             return jnp.append(jnp.stack(ends), steps)
 
         @jax.jit
@@ -147,10 +150,13 @@ class Illustration:
 
     def clusters(self) -> tuple[np.ndarray, np.ndarray]:
         """The means of the learner's clusters, and their classes; −1 for none."""
-        learn = functools.partial(self.model.head.learn, self.params, "clusters")
+
+        def clusters(task: Task) -> Clusters:
+            return self.model.head.bound(self.params).clusters(task)
+
         labels, shot = self.episode.support_labels, len(self.support) // self.way
         task = make_task(self.support, labels, self.way, self.unlabelled, shot=shot)
-        found = jax.device_get(jax.jit(learn)(task))
+        found = jax.device_get(jax.jit(clusters)(task))
         return found.means[found.mask], found.labels[found.mask]
 
     def logits(self, sets: Float[np.ndarray, "set way slot dim"]) -> np.ndarray:

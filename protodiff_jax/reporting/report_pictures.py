@@ -12,9 +12,11 @@ from PIL import Image
 
 from protodiff_jax import data
 from protodiff_jax.episodes import EpisodeSpec
-from protodiff_jax.errors import UserError
+from protodiff_jax.errors import UserError, counted
 from protodiff_jax.evaluation.requirements import check_episodes
 from protodiff_jax.generators.base import Generator
+from protodiff_jax.generators.diffusion import Diffusion
+from protodiff_jax.imp.learner import IMP
 from protodiff_jax.models.build import make_plan
 from protodiff_jax.models.datasets import open_data
 from protodiff_jax.models.plan import Plan
@@ -46,21 +48,25 @@ class Subject(NamedTuple):
     @property
     def generator(self) -> Generator | None:
         model = self.plan.models.get(self.method)
-        return model.head.attached.generator if model and model.head.attached else None
+        return model.head.generator if model else None
 
-    def can(self, part: str, function: str) -> bool:
-        """Whether its learner or generator has a method. Every module has a property `path`."""
+    @property
+    def diffuses(self) -> bool:
+        return isinstance(self.generator, Diffusion)
+
+    @property
+    def clusters(self) -> bool:
         model = self.plan.models.get(self.method)
-        module = self.generator if part == "generator" else model and model.head.learner
-        return callable(getattr(type(module), function, None))
+        return model is not None and isinstance(model.head.learner, IMP)
 
     @property
     def blends(self) -> bool:
         """Whether its training classes were shifted, which takes both a blend and a memory."""
-        attached = self.generator and self.plan.models[self.method].head.attached
-        return bool(
-            attached and attached.blend and "memory" in self.folder.load_weights(self.method)[0]
-        )
+        if self.generator is None:
+            return False
+        weights, _ = self.folder.load_weights(self.method)
+        memory = self.plan.models[self.method].head.recalling(weights)
+        return memory is not None and memory.blend > 0
 
     @property
     def finished(self) -> bool:
@@ -82,12 +88,10 @@ class TaskPictures:
 
     def of_methods(self, subjects: Mapping[str, Subject]) -> list[Picture]:
         """The path of the first method that diffuses, and the clusters of the first with any."""
+        diffusing = [each for each in subjects.values() if each.diffuses]
+        clustering = [each for each in subjects.values() if each.clusters]
         drawn = []
-        for part, function, draw in (
-            ("generator", "path", self._paths),
-            ("learner", "clusters", self._clusters),
-        ):
-            able = [each for each in subjects.values() if each.can(part, function)]
+        for able, draw in ((diffusing, self._paths), (clustering, self._clusters)):
             if able and (shown := self._illustrate(able[0])):
                 drawn += draw(shown)
         return drawn
@@ -114,8 +118,9 @@ class TaskPictures:
             shown.generated(),
             path,
         )
-        tested = f"{sampler.steps} step{'s' * (sampler.steps > 1)}"
-        tested += f", {sampler.samples} samples" * (sampler.samples > 1)
+        tested = counted(sampler.steps, "step")
+        if sampler.samples > 1:
+            tested += f", {sampler.samples} samples"
         tasks = f"{len(accuracies)} tasks, {spec.way}-way {spec.shot}-shot"
         one = f"one {shown.way}-way {len(shown.support) // shown.way}-shot task"
         title = f"{shown.method} on {self._name}, encoder {shown.plan.encoder_name}"

@@ -113,9 +113,8 @@ def stage_two(
     model, spec = plan.models[method], plan.train_spec
     encoder, head = model.encoder, model.head
     constants = {"whitening": origin.get("whitening", {}) if settings.whiten else {}}
-    if head.attached:
-        kind = "whitened" if constants["whitening"] else "plain"
-        constants |= head.attached.constants(origin.get("class_means", {}).get(kind))
+    if head.memory and "class_means" in origin:
+        constants["memory"] = origin["class_means"]["whitened" if constants["whitening"] else "plain"]
     labels: Array = jnp.arange(spec.way)
     examples: Any = np.asarray(train.values[: spec.way])
 
