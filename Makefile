@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint bench accelerator configs install
+.PHONY: demo test lint bench accelerator install
 
 demo: install
 	$(BIN)/python launch/main.py --config=configs/demo.py --workdir=runs/demo
@@ -26,10 +26,6 @@ bench: $(VENV)/with-bench
 # This installs nothing, so that it needs no network: it uses the Python that already has JAX.
 accelerator:
 	$(PYTHON) -m benchmarks.accelerator $(FLAGS)
-
-# Records configs/ as released, so that a user's edits can be told from ours.
-configs: install
-	$(BIN)/python -m protodiff_jax.config_files
 
 install: $(VENV)/installed
 

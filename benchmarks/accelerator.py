@@ -1,15 +1,19 @@
-"""Checks an accelerator, times and profiles the paper-size steps, and trains a ResNet-12 on it.
+"""Trains `mini_1shot` on an accelerator for the time that is given, and then checks and times it.
 
-    make accelerator [FLAGS="--data=MINI_IMAGENET --dtype=bfloat16"]
+    make accelerator [FLAGS="--data=MINI_IMAGENET --dtype=bfloat16 --minutes=10"]
 
-It needs no network, aims to end within ten minutes, and exits with status 1 if a check fails.
-Everything that it writes goes under --out. With no accelerator it runs at a toy size.
+It needs no network, and exits with status 1 if a check fails. Everything goes under --out, and the
+same command carries the training on from there. With no accelerator it runs at a toy size.
 """
 
 import argparse
+import contextlib
+import logging
+import math
 import os
-import shutil
+import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,16 +25,15 @@ import numpy as np
 
 from benchmarks.speed import workloads
 from protodiff_jax import data
-from protodiff_jax.configuration import Flat, Request
+from protodiff_jax.configuration import Flat
 from protodiff_jax.encoders.convnets import ResNet12
 from protodiff_jax.evaluation.results import format_table
-from protodiff_jax.experiments import capacity
-from protodiff_jax.experiments.experiment import run_experiment
+from protodiff_jax.experiments.experiment import train
 from protodiff_jax.files import write_json
 from protodiff_jax.models.build import DTYPES, make_plan
 from protodiff_jax.models.plan import Plan
 from protodiff_jax.overfit import overfit_prototypes
-from protodiff_jax.runtime import backend, sharding
+from protodiff_jax.runtime import backend, process, sharding
 from protodiff_jax.runtime.compilation import quick_compilation
 from protodiff_jax.training.batches import Examples
 from protodiff_jax.training.loading import Loader
@@ -45,9 +48,8 @@ _TIMED: dict[str, tuple[str, Flat]] = {
     "joint_together": ("protodiff", {"generator.follow": False, "overfit.tasks": "together"}),
     "joint_in_turn": ("protodiff", {"generator.follow": False, "overfit.tasks": "in_turn"}),
 }
-# Of the time that is left after timing, the share for each stage's steps. The rest is for
-# decoding, compiling and testing.
-_SHARES = {"pretrain": 0.3, "meta_baseline": 0.08}
+# Of the time that is given, training gets this share first.
+_TRAINING_SHARE = 0.8
 
 
 def _error(found: Any, expected: Any) -> float:
@@ -105,9 +107,7 @@ def checks() -> Iterator[tuple[str, float, float]]:
 
 def time_stage(plan: Plan, name: str, trace: Path) -> dict[str, Any]:
     """The seconds of the first step and of a later one, with loading. It traces two more."""
-    sizes = {key: plan.settings[key] for key in ("pretrain.batch", "episodic.tasks")}
-    fitted = capacity.fitted_plans(plan, [name], workloads.generated_pool(plan), sizes)[name]
-    stage = workloads.stage(fitted, name)
+    stage = workloads.stage(plan, name)
     state = jax.device_put(stage.state, sharding.replicated(stage.devices))
     losses: list[Any] = []
 
@@ -127,23 +127,43 @@ def time_stage(plan: Plan, name: str, trace: Path) -> dict[str, Any]:
         step()
         step()
         jax.block_until_ready(losses)
-    changed = {key: value for key, value in fitted.settings.items() if plan.settings[key] != value}
     finite = bool(np.isfinite(losses).all())
-    return {"seconds": later, "first_seconds": first, "finite": finite, "to_fit": changed}
+    return {"seconds": later, "first_seconds": first, "finite": finite}
 
 
-def train(plan: Plan, times: dict[str, Any], seconds: float, path: str, out: Path) -> list[Any]:
-    """The whole experiment, with as many steps as fit in about so many seconds."""
-    first, second = (
-        max(2, min(plan.steps(name)[-1], int(share * seconds / times[name]["seconds"])))
-        for name, share in _SHARES.items()
-    )
-    changes = {"pretrain.steps": first, "pretrain.validate_every": -(-first // 2)}
-    changes |= {"episodic.steps": second, "episodic.validate_every": -(-second // 2)}
-    changes |= {"evaluation.validation_examples": 100, "episodic.frozen_examples": 200}
-    print(f"Training on {path} for {first} and {second} steps.", flush=True)
-    shutil.rmtree(out / "run", ignore_errors=True)
-    return run_experiment(Request("accelerator", plan.settings | changes, {}), out / "run", path)
+@contextlib.contextmanager
+def until(deadline: float) -> Iterator[None]:
+    """Ends the block at that time, as Ctrl-C would: a training saves a checkpoint first."""
+    timer = threading.Timer(deadline - time.monotonic(), os.kill, [os.getpid(), signal.SIGINT])
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    try:
+        timer.start()
+        yield
+    except KeyboardInterrupt:
+        if time.monotonic() < deadline:
+            raise
+        print("The time for this part is up.", flush=True)
+    finally:
+        timer.cancel()
+
+
+def check_and_time(plan: Plan, found: dict[str, Any], out: Path) -> None:
+    """Fills `found`, and writes it after each part, so that a deadline loses only that part."""
+    for name, error, most in checks():
+        found["checks"][name] = error <= most
+        print(f"{'ok' if error <= most else 'FAILED':7}{name} (error {error:.1e})", flush=True)
+    for label, (name, changes) in _TIMED.items():
+        write_json(out / "accelerator.json", found)
+        try:
+            row = time_stage(make_plan(plan.settings | changes), name, out / "traces" / label)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            print(f"{label:15}does not fit in memory; try --remat", flush=True)
+            continue
+        found["steps"][label], found["checks"][f"{label} is finite"] = row, row["finite"]
+        first = f"the first took {row['first_seconds']:.0f} s"
+        print(f"{label:15}{1000 * row['seconds']:8.1f} ms a step; {first}", flush=True)
 
 
 def main() -> int:
@@ -153,44 +173,43 @@ def main() -> int:
     parser.add_argument("--data", help="default: miniImageNet in its usual place, else glyphs")
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--out", type=Path, default=Path("runs/accelerator"))
-    arguments, toy = parser.parse_args(), backend.on_cpu()
-    end, usual = time.monotonic() + 60 * arguments.minutes, data.default_path("mini_imagenet")
-    path = arguments.data or (
-        usual if os.path.exists(usual) else "glyphs:small" if toy else "glyphs"
-    )
+    arguments, start = parser.parse_args(), time.monotonic()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("protodiff_jax").setLevel(logging.INFO)
+    process.keep_compiled_code()  # So that no program is compiled a second time.
+    toy, usual = backend.on_cpu(), data.default_path("mini_imagenet")
+    path = arguments.data or (usual if os.path.exists(usual) else "glyphs")
     hardware = f"{jax.device_count()} × {jax.devices()[0].device_kind}, jax {jax.__version__}"
     print(f"{hardware}, {arguments.dtype}")
-    changes = {"encoder.dtype": arguments.dtype, "encoder.remat": arguments.remat}
+    config, changes = "mini_1shot", {"encoder.dtype": arguments.dtype}
+    changes["encoder.remat"] = arguments.remat
     if toy:
         print("No accelerator was found, so this is a toy size and the times mean nothing.")
+        config, path = "mini_1shot:smoke", arguments.data or "glyphs:small"
         changes |= {"encoder.name": "resnet12", "encoder.widths": [8]}
-    plan = workloads.configured("mini_1shot:smoke" if toy else "mini_1shot", changes)
+    found: dict[str, Any] = {"hardware": hardware, "dtype": arguments.dtype}
+    found |= {"results": [], "checks": {}, "steps": {}}
+    seconds, workdir = 60 * arguments.minutes, arguments.out / "run"
+
+    with until(start + _TRAINING_SHARE * seconds):
+        found["results"] = train(config, data=path, workdir=workdir, overrides=changes)
+        print(format_table(found["results"]))
+    if not found["results"]:
+        print(f"The same command carries the training on from {workdir}.")
+
+    plan = workloads.configured(config, changes)
     sizes = {key: plan.settings[key] for key in ("pretrain.batch", "episodic.tasks")}
-    plan = make_plan(plan.settings | {k: n + -n % jax.device_count() for k, n in sizes.items()})
-    found: dict[str, Any] = {"hardware": hardware, "dtype": arguments.dtype, "steps": {}}
-    passed, times = True, found["steps"]
-    with quick_compilation(toy):
-        for name, error, most in checks():
-            print(f"{'ok' if error <= most else 'FAILED':7}{name} (error {error:.1e})", flush=True)
-            passed &= error <= most
-        for label, (name, own) in _TIMED.items():
-            trace = arguments.out / "traces" / label
-            row = times[label] = time_stage(make_plan(plan.settings | own), name, trace)
-            passed &= row["finite"]
-            first = f"the first took {row['first_seconds']:.0f} s"
-            print(
-                f"{label:15}{1000 * row['seconds']:8.1f} ms a step; {first}",
-                row["to_fit"] or "",
-                flush=True,
-            )
-            write_json(arguments.out / "accelerator.json", found)
-        minutes = sum(plan.steps(name)[-1] * times[name]["seconds"] for name in plan.stages) / 60
-        print(f"The steps of the whole experiment would take {minutes:.0f} minutes (a projection).")
-        found["results"] = train(plan, times, end - time.monotonic(), path, arguments.out)
+    devices = jax.device_count()
+    rounded = {key: math.ceil(size / devices) * devices for key, size in sizes.items()}
+    with until(start + seconds), quick_compilation(toy):
+        check_and_time(make_plan(plan.settings | rounded), found, arguments.out)
     write_json(arguments.out / "accelerator.json", found)
-    print(format_table(found["results"]))
-    print("All checks passed." if passed else "A check FAILED, or a loss was not finite.")
-    return 0 if passed else 1
+    if found["steps"].keys() >= set(plan.stages):
+        total = sum(plan.steps(name)[-1] * found["steps"][name]["seconds"] for name in plan.stages)
+        print(f"The whole experiment's steps would take {total / 60:.0f} minutes (a projection).")
+    passed = sum(found["checks"].values())
+    print(f"{passed} of the {len(found['checks'])} checks that ran have passed.")
+    return 0 if passed == len(found["checks"]) else 1
 
 
 if __name__ == "__main__":

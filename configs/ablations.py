@@ -52,10 +52,11 @@ def _seeds(variants: str) -> tuple[int, ...]:
 
 
 def on_mini(title: str, rows: Sequence[Row], reference: str = "", **options: Any) -> Entry:
-    """Rows that change `mini_1shot`, at 1 and 5 shots."""
+    """Rows that change `mini_1shot`, at 1 and 5 shots. A generator that loses is shown to."""
 
     def entry(variants: str) -> Ablation:
         config = base.with_variants(base.get_config(), variants, _VARIANTS)
+        config.generator.must_win = False
         return Ablation(title, config, rows, reference, (1, 5), _seeds(variants), **options)
 
     return entry
@@ -159,7 +160,7 @@ _RECIPE = [
     Row("no generator", method="meta_baseline"),
     Row("plain regressor", method="transformer"),
     Row("no memory", {"generator.memory": False}),
-    *values("generator.blend", {"no blend": 0.0, "full blend": 1.0}),
+    Row("no blend", {"generator.blend": 0.0}),
     Row("blend towards one class", {"generator.blend_partners": 1, "generator.blend_floor": 0.0}),
     Row("sees coordinates", {"generator.decode": True}),
     Row("sees other classes", {"generator.context": True}),

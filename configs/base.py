@@ -123,7 +123,7 @@ def get_config() -> ConfigDict:
         "reencode_queries": False,
         "tasks": "auto",  # together (vmap) or in_turn; auto takes them in turn on a CPU
     }
-    config.generator = {  # see base.py, diffusion.py and attachment.py in generators/
+    config.generator = {  # see base.py, diffusion.py and memory.py in generators/
         "layers": 12,
         "width": 512,
         "heads": 16,
@@ -138,6 +138,7 @@ def get_config() -> ConfigDict:
         "blend_floor": 1.0,  # each move is a random share of that, from this to 1
         "blend_partners": 4,  # a class moves towards the mean of so many
         "follow": True,  # train after the baseline, on its frozen encoder, and not with an encoder
+        "must_win": True,  # use it only if it beats its baseline on fresh validation episodes
         "detach": False,  # the encoder learns as its baseline's does, and not through the generator
         "condition": "vanilla",  # vanilla, none or embedding
         "residual": True,
@@ -185,7 +186,7 @@ def paper_stage_two(config: ConfigDict) -> None:
     config.overfit.update(steps=10, learning_rate=0.005)
     config.generator.update(layers=12, width=512, heads=16, mlp_width=512, beta=10.0)
     config.generator.update(gates=False, decode=True, context=False, signal_scale=0.0)
-    config.generator.update(memory=False, detach=False, dropout=0.1)
+    config.generator.update(memory=False, detach=False, dropout=0.1, must_win=False)
     config.generator.update(schedule="paper", classify_from_noise=False)
     config.sampler.update(name="ddim", steps=10, samples=1, latent_scale=1.0)
 

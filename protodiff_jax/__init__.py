@@ -6,6 +6,7 @@ Names load on first use, so that the command line can answer before JAX is impor
 import importlib
 from typing import Any
 
+__version__ = "0.2.0"
 __all__ = [
     "Denoiser",
     "FewShotClassifier",
@@ -15,10 +16,12 @@ __all__ = [
     "choose",
     "diffusion",
     "episodes",
+    "evaluate",
     "overfit",
     "protodiff",
     "prototypes",
     "register",
+    "train",
     "training",
 ]
 
@@ -29,7 +32,9 @@ _HOMES = {
     "Learner": "learners.base",
     "UserError": "errors",
     "choose": "labelling.choosing",
+    "evaluate": "experiments.evaluate",
     "register": "models.registering",
+    "train": "experiments.experiment",
 }
 
 

@@ -8,6 +8,9 @@ from ml_collections import ConfigDict
 
 from protodiff_jax.errors import UserError
 
+# The name of the one table in the sweep of a plain config.
+METHODS_TABLE = "methods"
+
 
 @dataclass(frozen=True)
 class Row:

@@ -1,8 +1,6 @@
-"""Finds and runs config files, and tells those of the release from edited ones."""
+"""Finds and runs config files."""
 
 import contextlib
-import hashlib
-import json
 import os
 import runpy
 import sys
@@ -15,32 +13,15 @@ from protodiff_jax.configs import base
 from protodiff_jax.errors import UserError, suggestion
 
 SHIPPED = Path(base.__file__).resolve().parent
-# Each shipped file's digest, as it was released.
-MANIFEST = SHIPPED / "released.json"
 _PACKAGE = "protodiff_jax.configs"
 
 
 class ConfigFile(NamedTuple):
-    """A config file that has been run.
-
-    Attributes:
-      path: where it is.
-      variants: the words after the colon.
-      value: what its `get_config` returned.
-      shipped: whether it is one of the release's files.
-      edited: whether any of the release's files beside it has been changed.
-    """
+    """A config file, the words after its colon, and what its `get_config` returned."""
 
     path: Path
     variants: str
     value: Any
-    shipped: bool
-    edited: bool
-
-
-def digest(file: Path) -> str:
-    """A digest of a source file, whatever its line ends."""
-    return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
 
 
 def run_config_file(spec: str) -> ConfigFile:
@@ -66,13 +47,7 @@ def run_config_file(spec: str) -> ConfigFile:
             f"{path} did not give a config ({type(error).__name__}: {error}). "
             "It must be Python that defines get_config(variants='')."
         ) from error
-    released = json.loads(MANIFEST.read_bytes())
-    edited = any(
-        released.get(file.name, "") not in ("", digest(file))
-        for file in folder.iterdir()
-        if file.is_file()
-    )
-    return ConfigFile(path, variants, value, in_copy and path.name in released, edited)
+    return ConfigFile(path, variants, value)
 
 
 @contextlib.contextmanager
@@ -91,8 +66,3 @@ def _importing_from(folder: Path) -> Iterator[None]:
     finally:
         take_modules()
         sys.modules.update(usual)
-
-
-if __name__ == "__main__":
-    digests = {file.name: digest(file) for file in sorted(SHIPPED.glob("*.py"))}
-    MANIFEST.write_text(json.dumps(digests, indent=2) + "\n")

@@ -1,6 +1,7 @@
 """Settings: a config as dotted keys, which is how it is changed, compared and stored."""
 
 import ast
+import difflib
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,9 +10,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from protodiff_jax import plugins
-from protodiff_jax.config_files import run_config_file
+from protodiff_jax.config_files import SHIPPED, run_config_file
 from protodiff_jax.configs import base
-from protodiff_jax.errors import UserError, suggestion
+from protodiff_jax.errors import UserError
 
 Flat = dict[str, Any]
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
@@ -25,31 +26,34 @@ class Request:
     Attributes:
       name: the config's name and variants, such as `mini_1shot-cpu`.
       settings: every key, with the overrides applied.
-      defaults: the values that this release, and not the user, chose.
-      overrides: those of the command line.
+      overrides: the keys that were given beside the config, as flags.
+      shipped: whether the config is one of the package's.
     """
 
     name: str
     settings: Flat
-    defaults: Flat
     overrides: Flat = field(default_factory=dict)
+    shipped: bool = False
 
 
-def load_request(spec: str, words: Sequence[str] = ()) -> Request:
-    """Reads `FILE_OR_NAME[:VARIANTS]`, and applies the command line's overrides."""
-    file = run_config_file(spec)
-    if not isinstance(file.value, ConfigDict):
-        raise UserError(f"{file.path} is not one experiment. For a sweep, use `protodiff sweep`.")
-    given, overrides = flatten(file.value), parse_overrides(words)
-    settings = with_plugins(whole(given | overrides))
-    if idle := sorted((given | overrides).keys() - settings.keys()):
+def load_request(config: str | ConfigDict, overrides: Mapping[str, Any] | None = None) -> Request:
+    """Reads `FILE_OR_NAME[:VARIANTS]`, or takes a config as it is, and applies the overrides."""
+    name, shipped = "experiment", False
+    if isinstance(config, str):
+        path, variants, config = run_config_file(config)
+        if not isinstance(config, ConfigDict):
+            raise UserError(f"{path} is not one experiment. For a sweep, use `protodiff sweep`.")
+        name = "-".join(filter(None, [path.stem, *variants.split(",")]))
+        shipped = (SHIPPED / path.name).is_file()
+    overrides = flatten(overrides or {})
+    given = flatten(config) | overrides
+    settings = with_plugins(whole(given))
+    if idle := sorted(given.keys() - settings.keys()):
         raise UserError(
             f"config.{idle[0]} is a field of a plug-in that this experiment does not use. Name "
             "that plug-in in config.methods or config.encoder.name, or leave the key out."
         )
-    released = {} if file.edited else given if file.shipped else defaults()
-    name = "-".join(filter(None, [file.path.stem, *file.variants.split(",")]))
-    return Request(name, settings, released, overrides)
+    return Request(name, settings, overrides, shipped)
 
 
 def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> Flat:
@@ -146,14 +150,15 @@ def keys_ending(name: str) -> list[str]:
 
 
 def _check_key(key: str, known: Flat) -> None:
-    if key not in known:
-        same_ending = " or ".join(keys_ending(key))
-        hint = f"Did you mean {same_ending}?" if same_ending else suggestion(key, known)
-        if hint.startswith("Choose"):
-            hint = "configs/base.py lists the keys; a plug-in's own need its --plugin."
-        elif key.startswith(("learner.", "generator.", "encoder.")):
-            hint += " A plug-in's key needs its --plugin, and a field with a type."
-        raise UserError(f"Unknown config key {key!r}. {hint}")
+    if key in known:
+        return
+    near = keys_ending(key) or difflib.get_close_matches(key, known, n=1)
+    hint = "configs/base.py lists the keys."
+    if near:
+        hint = f"Did you mean {' or '.join(map(repr, near))}?"
+    if key.startswith(("learner.", "generator.", "encoder.")):
+        hint += " A plug-in's key needs its --plugin, and a field with a type."
+    raise UserError(f"Unknown config key {key!r}. {hint}")
 
 
 def _parse_value(key: str, text: str, default: Any) -> Any:

@@ -27,6 +27,7 @@ import platformdirs
 from protodiff_jax.buckets import as_path, is_remote, local_copy
 from protodiff_jax.errors import UserError
 
+Location = str | os.PathLike[str]
 _SCRATCH = f".{'[0-9a-f]' * 32}.tmp*"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Unless they are in quotes, readers take such cells for missing values.

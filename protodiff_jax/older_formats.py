@@ -16,6 +16,7 @@ _BEFORE_THE_KEY = {
     "generator.follow": False,
     "generator.blend_floor": 0.0,
     "generator.blend_partners": 1,
+    "generator.must_win": False,
     "sampler.gate": 0.0,
 }
 
@@ -23,6 +24,16 @@ _BEFORE_THE_KEY = {
 def workdir_settings(stored: dict[str, Any]) -> dict[str, Any]:
     """A workdir's config, with those later keys whose defaults would change its meaning."""
     return _BEFORE_THE_KEY | stored
+
+
+def workdir_description(stored: dict[str, Any]) -> dict[str, Any]:
+    """A workdir's `config.json`. Format 1 knew its data only by the classes' names and sizes."""
+    if stored["format"] > 1:
+        return stored
+    config, defaults = stored["config"], stored.get("defaults", {})
+    flags = [key for key in config if key in defaults and config[key] != defaults[key]]
+    trained_on = [stored["data"]["train"]] if "data" in stored else []
+    return stored | {"release": "0.1.0", "flags": flags, "examples": {}, "trained_on": trained_on}
 
 
 def stage_weights(arrays: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """The learners, generators and encoders that a user's own files have registered."""
 
 import dataclasses
+import os
 import runpy
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,15 +36,17 @@ class Plugin(NamedTuple):
 REGISTERED: dict[str, Plugin] = {}
 
 
-def load_plugin(file: str) -> None:
-    """Runs a Python file, which registers its parts."""
-    path = Path(file).expanduser()
-    if not path.is_file():
-        raise UserError(f"There is no plug-in {file}. Give --plugin the path of a Python file.")
-    try:
-        runpy.run_path(str(path))
-    except Exception as error:
-        raise UserError(f"The plug-in {file} failed ({type(error).__name__}: {error}).") from error
+def load(files: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> None:
+    """Runs one Python file or several, which register their parts."""
+    for file in [files] if isinstance(files, str | os.PathLike) else files:
+        path = Path(file).expanduser()
+        if not path.is_file():
+            raise UserError(f"There is no plug-in {file}. Give --plugin the path of a Python file.")
+        try:
+            runpy.run_path(str(path))
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise UserError(f"The plug-in {file} failed ({cause}).") from error
 
 
 def parts(section: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Shared fixtures. Tests run on eight simulated CPU devices, with their own cache folder."""
 
 import contextlib
+import logging
 import os
 from pathlib import Path
 
@@ -50,4 +51,5 @@ def cli(capsys):
             status = stop.code
         return status, *capsys.readouterr()
 
-    return run
+    yield run
+    logging.getLogger("protodiff_jax").handlers.clear()  # They write to this test's streams.

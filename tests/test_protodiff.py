@@ -7,7 +7,8 @@ import pytest
 
 from protodiff_jax import protodiff
 from protodiff_jax.episodes import make_task
-from protodiff_jax.generators.attachment import Lesson
+from protodiff_jax.training.batches import Episodes
+from protodiff_jax.training.losses import generator_loss
 from tests.plans import plan_of
 
 KEY = jax.random.key(0)
@@ -55,22 +56,18 @@ def test_no_gradient_reaches_the_target():
 @pytest.mark.parametrize(("predict_noise", "error"), [(False, 5.0), (True, 1.0)])
 def test_training_calls_algorithm_one(monkeypatch, predict_noise, error):
     """An untrained network gives zero: its error is the residual's mean square, or the noise's."""
-    calls, algorithm = [], protodiff.task_loss
-    monkeypatch.setattr(protodiff, "task_loss", lambda *a: calls.append(1) or algorithm(*a))
+    calls, algorithm = [], protodiff.noise_and_denoise
+    monkeypatch.setattr(protodiff, "noise_and_denoise", lambda *a: calls.append(1) or algorithm(*a))
     head = plan_of("mini_1shot:paper,smoke", {"generator.predict_noise": predict_noise})
     head, labels = head.models["protodiff"].head, np.arange(2)
-    vanilla, residual = (np.tile(each, 500) for each in (VANILLA, OVERFITTED - VANILLA))
-    lesson = Lesson(make_task(vanilla, labels, 2), vanilla, labels, labels)
+    vanilla, overfitted = (np.tile(each, 500) for each in (VANILLA, OVERFITTED))
+    task, episode = make_task(vanilla, labels, 2), Episodes(None, labels, labels, None, labels)
 
     @jax.jit
     def metrics():
-        params = head.init(KEY, lesson.task) | {"encoder": {}}
+        weights = {"params": head.init(KEY, task) | {"encoder": {}}}
         calls.clear()
-
-        def learn(*arguments, **options):
-            return head.learn(params, *arguments, **options)
-
-        return head.attached.loss(KEY, {"params": params}, learn, lesson, residual[:, None])[1]
+        return generator_loss(head, weights, KEY, episode, task, vanilla, overfitted[:, None])[1]
 
     assert metrics()["generator_loss"] == pytest.approx(
         10 * error, rel=0.1 if predict_noise else 1e-5

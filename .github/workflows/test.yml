@@ -19,7 +19,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.x"] # The oldest that we support, and the newest release.
+        python: ["3.11", "3.13"] # The oldest that we support, and the newest that we have tried.
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6

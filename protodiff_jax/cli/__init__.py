@@ -15,6 +15,7 @@ import sys
 import time
 from collections.abc import Sequence
 
+from protodiff_jax import plugins
 from protodiff_jax.cache import cache_limit
 from protodiff_jax.cli import cache
 from protodiff_jax.cli.flags import add_overwrite_flag
@@ -89,10 +90,7 @@ def _run(words: list[str]) -> None:
         arguments.overrides = rest
     _log_to_stderr()
     process.prepare(on_pod(arguments), trains=name in ("train", "sweep"))
-    for file in vars(arguments).get("plugin", ()):
-        from protodiff_jax.plugins import load_plugin
-
-        load_plugin(file)
+    plugins.load(vars(arguments).get("plugin", ()))
     cache_limit()  # A bad setting is refused before the work.
     started = time.time() - 0.1  # A file's time lags the clock.
     command.run(arguments)

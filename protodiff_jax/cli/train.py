@@ -1,7 +1,6 @@
 """`protodiff train`."""
 
 import argparse
-from pathlib import Path
 
 from protodiff_jax.cli.flags import user_path
 from protodiff_jax.cli.pod import add_pod_arguments, joined
@@ -13,6 +12,7 @@ def add_experiment_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", required=True, metavar="FILE_OR_NAME[:VARIANT,...]")
     parser.add_argument("--data", help="default: $PROTODIFF_DATA/<dataset>, else data/<dataset>")
     parser.add_argument("--splits", help="a folder of train, val and test class lists")
+    parser.add_argument("--label-column", metavar="NAME", help="the header of a table's labels")
     parser.add_argument("--workdir", type=user_path, help="default: runs/<config>[-<variant>]")
     parser.add_argument(
         "--reuse",
@@ -37,27 +37,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Runs or resumes the experiment, and prints its results."""
-    from protodiff_jax.configuration import load_request
+    from protodiff_jax.configuration import parse_overrides
 
-    request = load_request(arguments.config, arguments.overrides)
+    overrides = parse_overrides(arguments.overrides)
 
     from protodiff_jax.evaluation.results import format_table
-    from protodiff_jax.experiments.experiment import run_experiment
-    from protodiff_jax.runtime import hosts
+    from protodiff_jax.experiments.experiment import train
 
-    workdir = arguments.workdir or Path("runs") / request.name
     with joined(arguments):
-        rows = run_experiment(
-            request,
-            workdir,
-            arguments.data,
-            arguments.splits,
+        rows = train(
+            arguments.config,
+            data=arguments.data,
+            splits=arguments.splits,
+            workdir=arguments.workdir,
             reuse=arguments.reuse,
             test_data=arguments.test_data,
+            label_column=arguments.label_column,
             profile=arguments.profile,
+            overrides=overrides,
         )
         print(format_table(rows), flush=True)
-
-        from protodiff_jax.reporting.report import refresh_report
-
-        hosts.on_first(lambda: refresh_report(workdir))

@@ -1,12 +1,13 @@
 """Compares methods on the same episodes, and writes `results.json`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from tabulate import tabulate
 from tqdm import tqdm
 
 from protodiff_jax.data.dataset import Split
@@ -32,6 +33,7 @@ class Protocol:
     setting: str
     episodes: int
     seed: int
+    views: int = 1
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,9 @@ def compare(
     transductive = protocol.setting == "transductive"
     scores: dict[str, np.ndarray] = {}
     hits: dict[str, np.ndarray] = {}
-    for method in tqdm(methods, "Testing", unit="method", leave=False, disable=None):
-        values = features(method).values
+    encoded = {method.name: features(method) for method in methods}
+    for method in tqdm(methods, "Testing", unit="method", leave=False, delay=2):
+        values = encoded[method.name].values
         scores[method.name], hits[method.name] = mark_episodes(
             method, values, episodes, spec, seed=protocol.seed, transductive=transductive
         )
@@ -103,13 +106,14 @@ def compare(
                 "baseline_algorithm": baseline,
                 "gain": gain[0] if gain else None,
                 "gain_ci95": gain[1] if gain else None,
-                "encoder": features(method).encoder,
+                "encoder": encoded[method.name].encoder,
                 "encoder_saw_classes": seen_classes,
                 "seed": protocol.seed,
                 "imbalance": spec.imbalance or None,
                 "query": spec.query,
                 "unlabelled": spec.unlabelled,
                 "distractors": spec.distractors,
+                "views": protocol.views,
             }
         )
     return Comparison(rows, scores, Details(split, jax.device_get(episodes), hits))
@@ -121,7 +125,10 @@ def _size(least: int, most: int) -> int | str:
 
 def plus_minus(mean: float | None, interval: float | None, signed: bool = False) -> str:
     """A figure with its interval; empty where there is none."""
-    return "" if mean is None else f"{mean:{'+' * signed}.2f} ± {interval:.2f}"
+    if mean is None:
+        return ""
+    sign = "+" if signed else ""
+    return f"{mean:{sign}.2f} ± {interval:.2f}"
 
 
 def columns(rows: Sequence[Row]) -> dict[str, list[str]]:
@@ -139,14 +146,55 @@ def columns(rows: Sequence[Row]) -> dict[str, list[str]]:
     return {heading: cells for heading, cells in table.items() if any(cells)}
 
 
+def notes(rows: Sequence[Row]) -> list[str]:
+    """What a reader must know in order to understand these rows."""
+    found = []
+    if rows[0]["encoder_saw_classes"]:
+        found.append("The encoder has seen these classes: do not compare with published figures.")
+    if rows[0].get("views", 1) > 1:
+        found.append(
+            f"Features are means over {rows[0]['views']} views of each image: do not compare with "
+            "published figures."
+        )
+    untrained = [row["method"] for row in rows if row.get("untrained") and not row["fallback"]]
+    if untrained:
+        found.append(f"Validation kept the untrained weights of {', '.join(untrained)}.")
+    for row in rows:
+        if row.get("fallback"):
+            gain = plus_minus(row["contest"]["gain"], row["contest"]["gain_ci95"], signed=True)
+            found.append(
+                f"{row['method']} did not beat {row['fallback']} on fresh validation episodes "
+                f"({gain}), so it uses that method's prototypes."
+            )
+    return found
+
+
+def verdict(rows: Sequence[Row], scores: Mapping[str, np.ndarray]) -> str:
+    """A sentence on which method won, by how much, and whether that is more than its interval."""
+    own = [row for row in rows if not row.get("fallback")] or rows
+    best, *others = sorted(own, key=lambda row: -row["accuracy"])
+    opening = f"{best['method']} scored {best['accuracy']:.2f}%"
+    if not others:
+        return f"{opening}, and there is no other method to compare it with."
+    second = others[0]["method"]
+    lead, interval = mean_and_interval(scores[best["method"]] - scores[second])
+    if lead > interval:
+        return (
+            f"{opening} and won: its lead of {lead:.2f} points over {second} is more than the 95% "
+            f"interval of ±{interval:.2f}."
+        )
+    return (
+        f"{opening}, but no method won clearly: its lead of {lead:.2f} points over {second} is "
+        f"within the 95% interval of ±{interval:.2f}."
+    )
+
+
 def format_table(rows: Sequence[Row]) -> str:
     """One comparison as text for a terminal."""
-    shown = [[heading, *cells] for heading, cells in columns(rows).items()]
-    widths = [max(map(len, column)) for column in shown]
-    table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in zip(*shown, strict=True)]
     title = "{dataset} ({split}), {way}-way {shot}-shot, {episodes} episodes"
-    title += ", encoder {encoder}" if len({row["encoder"] for row in rows}) == 1 else ""
-    title += ", Dirichlet({imbalance:g}) queries" if rows[0]["imbalance"] else ""
-    if rows[0]["encoder_saw_classes"]:
-        table.append("The encoder has seen these classes: do not compare with published figures.")
-    return "\n".join([title.format(**rows[0]), *table])
+    if len({row["encoder"] for row in rows}) == 1:
+        title += ", encoder {encoder}"
+    if rows[0]["imbalance"]:
+        title += ", Dirichlet({imbalance:g}) queries"
+    table = tabulate(columns(rows), "keys", "plain", disable_numparse=True)
+    return "\n".join([title.format(**rows[0]), table, *notes(rows)])

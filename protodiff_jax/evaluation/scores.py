@@ -127,7 +127,7 @@ def _scorer(
 
     def mark(numbers: np.ndarray) -> np.ndarray:
         rows = numbers, jax.tree.map(lambda array: array[numbers], episodes)
-        return sharding.map_rows(score, rows, size, "Scoring")
+        return sharding.map_rows(score, rows, size)
 
     return mark
 

@@ -43,24 +43,23 @@ def _fitted(plan: Plan, name: str, pool: Pool, sizes: Mapping[str, int]) -> Plan
     for changes in _REMEDIES if inner_loop else ({}, _REMAT):
         changed = make_plan(plan.settings | changes)
         stage = rehearsal(changed, name, pool, sizes)
-        needed, free = step_bytes(stage) / 1e9, (backend.free_memory() or 0) / 1e9
+        # The state stays on the device while the validation classes are encoded.
+        validating = state_bytes(stage) + encoding_bytes(changed, pool)
+        needed, free = max(step_bytes(stage), validating) / 1e9, (backend.free_memory() or 0) / 1e9
         # Every host must choose the same program.
         free = _USABLE_SHARE * float(hosts.gather(np.array([free], np.float32)).min())
         del stage
         if needed <= free:
-            using = " and ".join(f"{key}={value}" for key, value in changes.items())
-            logger.info(
-                "A step of %s needs %.1f of %.1f GB%s.",
-                name,
-                needed,
-                free,
-                using and f", with {using}",
-            )
+            remedies = "".join(f", with {key}={value}" for key, value in changes.items())
+            logger.info("%s needs %.1f of %.1f GB%s.", name, needed, free, remedies)
             return changed
     key = "pretrain.batch" if name == STAGE_ONE else "episodic.tasks"
+    cure = f"Use more devices, or lower config.{key} in a new workdir."
+    if validating / 1e9 > free:
+        cure = "Validation alone needs more: use a larger device, or config.encoder.dtype=bfloat16."
     raise UserError(
-        f"A step of {name} needs {needed:.1f} GB even with rematerialisation, and the device has "
-        f"{free:.1f} GB free. Use more devices, or lower config.{key} in a new workdir."
+        f"{name} needs {needed:.1f} GB even with rematerialisation, and the device has "
+        f"{free:.1f} GB free. {cure}"
     )
 
 
@@ -92,10 +91,28 @@ def untrained_origin(plan: Plan, pool: Pool) -> Weights:
 
 def step_bytes(stage: Stage) -> int:
     """What XLA would allocate on one device for the stage's largest step. Nothing is run."""
-    needs = []
     phases: Any = stage.phases
-    for step in phases.values():
-        sizes = step.lower(jax.device_get(stage.state), stage.batch(0)).compile().memory_analysis()
-        kept = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-        needs.append(kept + sizes.temp_size_in_bytes)
-    return max(needs)
+    arguments = jax.device_get(stage.state), stage.batch(0)
+    return max(_program_bytes(step.lower(*arguments)) for step in phases.values())
+
+
+def encoding_bytes(plan: Plan, pool: Pool) -> int:
+    """What one device needs in order to encode a batch, as validation and testing do."""
+    if not plan.encoder.learns:
+        return 0
+    shape = (backend.images_at_once(), *pool.values.shape[1:])
+    batch: Any = jax.ShapeDtypeStruct(shape, pool.values.dtype)
+    params, statistics = jax.eval_shape(plan.encoder.init, jax.random.key(0), batch)
+    weights = {"params": {"encoder": params}, "statistics": statistics}
+    return _program_bytes(jax.jit(plan.encoder.encode).lower(weights, batch))
+
+
+def state_bytes(stage: Stage) -> int:
+    """The size of a stage's weights and its optimizer's state."""
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(stage.state))
+
+
+def _program_bytes(lowered: Any) -> int:
+    sizes = lowered.compile().memory_analysis()
+    kept = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return kept + sizes.temp_size_in_bytes

@@ -9,7 +9,9 @@ import numpy as np
 
 from protodiff_jax import data
 from protodiff_jax.buckets import as_path
+from protodiff_jax.evaluation.statistics import mean_and_interval
 from protodiff_jax.experiments import capacity
+from protodiff_jax.experiments.identity import changed_splits
 from protodiff_jax.experiments.initial import initial_weights
 from protodiff_jax.models.examples import Pool, with_rotations
 from protodiff_jax.models.features import load_examples, pool_features
@@ -38,7 +40,9 @@ class Pipeline:
     ) -> None:
         self.plan, self.folder, self.profile = plan, folder, profile
         self.sizes = description["batch_sizes"]
-        self.donors = [each for each in donors if each.description()["data"] == description["data"]]
+        self.donors = [
+            each for each in donors if not changed_splits(each.description(), description)
+        ]
         # Decoding every split now finds an unreadable test image before training, not after.
         pools = {name: Pool(split, load_examples(plan, split)) for name, split in parts.items()}
         self.pool = with_rotations(pools["train"]) if plan.data.rotations else pools["train"]
@@ -58,10 +62,25 @@ class Pipeline:
             else:
                 weights, record = self.folder.load_weights(name)
                 logger.info("Resuming after %s, which ended at step %d", name, record["steps"][-1])
+            self.weights[name] = weights
             if name == STAGE_ONE and "class_means" not in weights:
                 weights |= feature_transforms(self.plan, weights, self.labelled, self.validation)
                 self.folder.save_weights(name, weights, record)
-            self.weights[name] = weights
+            if name != STAGE_ONE and self.plan.models[name].baselines and "contest" not in record:
+                self.folder.save_weights(name, weights, record | {"contest": self._contest(name)})
+
+    def _contest(self, method: str) -> Record:
+        """A generator's gain over its best baseline, on episodes that chose no weights."""
+        baselines, scores = self.plan.models[method].baselines, {}
+        for name in (method, *baselines):
+            model = self.plan.models[name]
+            encoder = self.weights[model.source or name]
+            features = pool_features(self.plan, encoder, self.validation.pool)
+            trained = model.head.method(name, self.weights[name])
+            scores[name] = self.validation.scores(trained, features, fresh=True)
+        best = max(baselines, key=lambda name: scores[name].mean())
+        gain, interval = mean_and_interval(scores[method] - scores[best])
+        return {"baseline": best, "gain": gain, "gain_ci95": interval}
 
     def _stored(self, folder: Workdir, name: str, stage: str) -> Finished | None:
         """The weights of this name in a workdir, if they trained for as long as the stage would."""

@@ -26,9 +26,11 @@ from protodiff_jax.experiments.initial import settled
 from protodiff_jax.files import read_json, write_json
 from protodiff_jax.models import datasets
 from protodiff_jax.models.build import make_plan
+from protodiff_jax.models.datasets import Source
 from protodiff_jax.models.names import STAGE_ONE_ROWS
 from protodiff_jax.models.plan import Plan
 from protodiff_jax.models.trained import TEST_TIME_KEYS, load_model
+from protodiff_jax.published import published_result
 from protodiff_jax.workdir.folder import Record, Workdir
 from protodiff_jax.workdir.settings import predated
 
@@ -48,7 +50,7 @@ class Trial(NamedTuple):
     test_seed: int
 
 
-def make_trial(start: Flat, row: Row, shot: int, seed: int) -> Trial:
+def make_trial(start: Flat, row: Row, shot: int, seed: int, source: Source) -> Trial:
     """Splits a row's changes into those that need training and those that do not."""
     wanted = whole(start | {"episode.shot": shot, "seed": seed} | dict(row.changes))
     if wanted["evaluation.dataset"]:
@@ -60,7 +62,7 @@ def make_trial(start: Flat, row: Row, shot: int, seed: int) -> Trial:
     trained["sampler.steps"] = min(trained["sampler.steps"], trained["generator.timesteps"])
     if trained["episodic.shot"] == trained["episode.shot"]:
         trained["episodic.shot"] = 0
-    plan = make_plan(settled(Request("sweep", trained, {})).settings)
+    plan = make_plan(settled(Request("sweep", trained), source).settings)
     make_plan(plan.settings | test_time)
     if method in STAGE_ONE_ROWS and not plan.has_stage_one:
         raise UserError(f"The row {row.label!r} tests {method}. Raise config.pretrain.steps.")
@@ -70,18 +72,17 @@ def make_trial(start: Flat, row: Row, shot: int, seed: int) -> Trial:
 def run_sweep(
     sweep: Mapping[str, Ablation],
     workdir: Path,
-    data_path: str | None = None,
-    splits: str | None = None,
+    source: Source,
     split: str = "test",
     reuse: Sequence[Path] = (),
 ) -> Iterator[tuple[str, Record]]:
     """Yields each ablation's name and results, as it finishes. Every row is checked first."""
     if Workdir(workdir).exists():
         raise UserError(f"{workdir} holds one experiment. Give the sweep a --workdir of its own.")
-    runs = _Runs(workdir, data_path, splits, split, reuse)
+    runs = _Runs(workdir, source, split, reuse)
     cells = {
         name: {
-            (number, shot): [make_trial(start, row, shot, seed) for seed in ablation.seeds]
+            (number, shot): [make_trial(start, row, shot, seed, source) for seed in ablation.seeds]
             for shot in ablation.shots
             for number, row in enumerate(ablation.rows)
         }
@@ -95,17 +96,17 @@ def run_sweep(
         measured = {}
         for (number, shot), seeds in cells[name].items():
             row = ablation.rows[number]
-            series = row.series and f"({row.series})"
+            series = f"({row.series})" if row.series else ""
             logger.info("%s, %d-shot: %s %s", name, shot, row.label, series)
             measured[number, shot] = [runs.measure(trial) for trial in seeds]
         about = runs.describe(ablation, next(iter(cells[name].values()))[0].plan)
-        result = about | {"rows": [*_rows(ablation, measured, split)]}
+        result = about | {"rows": [*_rows(ablation, measured, about)]}
         yield name if split == "test" else f"{name}-{split}", result
         jax.clear_caches()  # Hundreds of compiled programs would exhaust the memory maps.
 
 
 def _rows(
-    ablation: Ablation, measured: Mapping[tuple[int, int], list[Record]], split: str
+    ablation: Ablation, measured: Mapping[tuple[int, int], list[Record]], about: Record
 ) -> Iterator[Record]:
     for (number, shot), seeds in measured.items():
         row = ablation.rows[number]
@@ -115,10 +116,20 @@ def _rows(
             "series": row.series,
             "shot": shot,
             **summarise(seeds, [] if reference == number else measured[reference, shot]),
-            "published": row.published if shot == 1 and split == "test" else None,
+            "published": _published(row, shot, about),
             **{key: seeds[0][key] for key in ("method", "test_time")},
             "runs": [each["run"] for each in seeds],
         }
+
+
+def _published(row: Row, shot: int, about: Record) -> float | None:
+    """The row's own figure, or the paper's for a row that only names a method."""
+    if about["split"] != "test":
+        return None
+    if row.published is not None and shot == 1:
+        return row.published
+    found = published_result(about["dataset"], row.method, about["way"], shot)
+    return found[0] if found and not row.changes else None
 
 
 def summarise(seeds: Sequence[Record], references: Sequence[Record]) -> Record:
@@ -142,6 +153,7 @@ def summarise(seeds: Sequence[Record], references: Sequence[Record]) -> Record:
         "episodes": len(scores),
         **{key: float(np.median([each[key] for each in seeds])) for key in ("ms", "cpu_ms")},
         "untrained": sum(each["untrained"] for each in seeds),
+        "fallback": sum(bool(each.get("fallback")) for each in seeds),
     }
 
 
@@ -152,18 +164,9 @@ def _digest(value: Any) -> str:
 class _Runs:
     """The trainings in a sweep's workdir."""
 
-    def __init__(
-        self,
-        root: Path,
-        data_path: str | None,
-        splits: str | None,
-        split: str,
-        reuse: Sequence[Path],
-    ) -> None:
-        self.root, self.data_path, self.splits, self.split = root, data_path, splits, split
-        self.reuse = list(reuse)
-        self.datasets: dict[str, data.Dataset] = {}
-        # Runs and scores are found by what they hold, so their names may change between releases.
+    def __init__(self, root: Path, source: Source, split: str, reuse: Sequence[Path]) -> None:
+        self.root, self.source, self.split, self.reuse = root, source, split, list(reuse)
+        # Runs and scores are found by what they hold, and not by their names.
         started = [Workdir(file.parent) for file in sorted(root.glob("runs/*/config.json"))]
         self.started = {folder.path: folder.settings() for folder in started}
         stored = (predated(folder.description()["config"]) for folder in started)
@@ -174,19 +177,14 @@ class _Runs:
         usual = defaults()
         return settings | {k: v for k, v in self.earlier.items() if settings[k] == usual[k]}
 
-    def dataset(self, plan: Plan) -> data.Dataset:
-        name = plan.data.name
-        if name not in self.datasets:
-            self.datasets[name] = datasets.open_data(name, self.data_path, self.splits)
-        return self.datasets[name]
-
     def tested_split(self, plan: Plan) -> data.Split:
-        return datasets.checked_splits(plan, self.dataset(plan), self.data_path)[self.split]
+        dataset = self.source.open(plan.data.name)
+        return datasets.checked_splits(plan, dataset, self.source.data)[self.split]
 
     def describe(self, ablation: Ablation, plan: Plan) -> Record:
         return {
             "title": ablation.title,
-            "dataset": self.dataset(plan).name,
+            "dataset": self.source.open(plan.data.name).name,
             "split": self.split,
             "way": plan.test_spec.way,
             "encoder": plan.encoder_name,
@@ -209,9 +207,9 @@ class _Runs:
             stored["test_time"] = {key: given[key] for key in TEST_TIME_KEYS}
             if stored.items() >= asked.items():
                 return stored | run
-        request = Request("sweep", self.started.get(path, plan.settings), {})
+        request = Request("sweep", self.started.get(path, plan.settings))
         donors = [*self.started, *self.reuse]
-        run_experiment(request, path, self.data_path, self.splits, reuse=donors, test=False)
+        run_experiment(request, path, self.source, reuse=donors, test=False)
         self.started[path] = request.settings
         scored = {"format": FORMAT, **asked, **_test(trial, path, split)}
         write_json(path / "scores" / f"{self.split}-{_digest(asked)}.json", scored)
@@ -240,6 +238,5 @@ def _test(trial: Trial, path: Path, split: data.Split) -> Record:
         model.methods[trial.method], features, episodes, spec, seed=seed
     )
     wall, processor = (1000 * each / len(scores) for each in seconds)
-    record = Workdir(path).load_weights(plan.methods[0])[1]
-    untrained = trial.method not in STAGE_ONE_ROWS and not record["best_step"]
-    return {"ms": wall, "cpu_ms": processor, "untrained": untrained, "scores": scores.tolist()}
+    outcome = model.outcomes[trial.method]
+    return {"ms": wall, "cpu_ms": processor, **outcome, "scores": scores.tolist()}

@@ -77,7 +77,9 @@ class Memory:
         together = (jnp.square(directions.sum(0)).sum() - way) / max(way * (way - 1), 1)
         return jnp.clip(2 - 2 * together / self.gate, 0, 1)
 
-    def blend_shifts(self, key: PRNGKeyArray, classes: Int[Array, " way"]) -> Float[Array, "way dim"]:
+    def blend_shifts(
+        self, key: PRNGKeyArray, classes: Int[Array, " way"]
+    ) -> Float[Array, "way dim"]:
         """For each class, a shift towards the mean of a few random classes.
 
         An encoder pushes the classes that it was trained on apart, so to them the other classes are

@@ -1,22 +1,25 @@
 """Turns a config's settings into a `Plan`. No other module reads them one by one."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
 
 from protodiff_jax import plugins
 from protodiff_jax.configuration import Flat
 from protodiff_jax.data.augment import View
-from protodiff_jax.episodes import EpisodeSpec
+from protodiff_jax.episodes import EpisodeSpec, Task
 from protodiff_jax.errors import UserError, lookup
 from protodiff_jax.generators.base import Generator
-from protodiff_jax.generators.memory import Memory
 from protodiff_jax.generators.conditions import CONDITIONS
 from protodiff_jax.generators.denoiser import Denoiser
+from protodiff_jax.generators.memory import Memory
 from protodiff_jax.learners.means import MetaBaseline
+from protodiff_jax.methods.base import Fitted, Method
 from protodiff_jax.models import names
 from protodiff_jax.models.checks import check_settings
 from protodiff_jax.models.model import NO_ENCODER, Encoder, Head, Model, Overfitting
@@ -116,6 +119,19 @@ def make_plan(settings: Flat) -> Plan:
     return plan
 
 
+def weightless_method(name: str, settings: Flat, baseline: str | None) -> Method:
+    """A learner that has no weights, as a method that needs no training."""
+    head = Head(_Reader(settings).make(names.table("learner")[name], "learner", slots=lambda: 1))
+
+    def fit(key: PRNGKeyArray, task: Task) -> Fitted:
+        if head.init(key, task)["learner"]:
+            raise UserError(f"{name} has weights. Train it in config.methods, and give --workdir.")
+        return head.fit({"params": {}}, key, task)
+
+    score = functools.partial(head.score, {"params": {}})
+    return Method(name, fit, score, head.learner.unlabelled, baseline)
+
+
 def _encoder(reader: _Reader, data: Data) -> Encoder:
     name = reader["encoder.name"]
     reader.note(f"{plugins.SECTION}.{name}")
@@ -129,19 +145,20 @@ def _encoder(reader: _Reader, data: Data) -> Encoder:
 
 
 def _add_model(plan: Plan, shared: _Reader, method: str, frozen: bool) -> None:
-    """Adds the model that a name such as `protonet+mlti+protodiff` describes, after any it needs."""
+    """Adds the model of a name such as `protonet+mlti+protodiff`, after any that it needs."""
     reader, parts = shared.fork(), names.parse_method(method)
     reader.note(*(f"{plugins.SECTION}.{part}" for part in method.split("+")))
     head = Head(reader.make(parts.learner, "learner", slots=lambda: plan.encoder.slots))
-    source, overfitting, baselines = STAGE_ONE if frozen else "", None, []
+    source, overfitting = STAGE_ONE if frozen else "", None
+    baselines: tuple[str, ...] = ()
     if parts.generator:
         generator, memory = _generator(reader, parts.generator), _memory(reader, plan.pretrained)
         head = Head(head.learner, generator, memory, reader["generator.detach"])
         if not frozen and reader["generator.follow"]:
-            source = parts.baseline
+            source = parts.baselines[0]
             _add_model(plan, shared, source, frozen)
         if reader["generator.must_win"]:
-            baselines = parts.simpler
+            baselines = parts.baselines
         for baseline in baselines:
             _add_model(plan, shared, baseline, frozen)
         prefix = "overfit.frozen_" if source else "overfit."
@@ -152,7 +169,7 @@ def _add_model(plan: Plan, shared: _Reader, method: str, frozen: bool) -> None:
             learning_rate=lambda: reader[f"{prefix}learning_rate"],
         )
     encoder = NO_ENCODER if source else plan.encoder
-    model = Model(encoder, head, parts.transform, overfitting, source, tuple(baselines))
+    model = Model(encoder, head, parts.transform, overfitting, source, baselines)
     plan.models[method] = model
     plan.keys[method] = frozenset(reader.read - {*MAY_CHANGE})
 

@@ -7,8 +7,8 @@ from protodiff_jax import diffusion, overfit
 from protodiff_jax.configuration import Flat, defaults
 from protodiff_jax.episodes import EpisodeSpec
 from protodiff_jax.errors import UserError, lookup
-from protodiff_jax.generators.memory import Memory
 from protodiff_jax.generators.denoiser import Denoiser
+from protodiff_jax.generators.memory import Memory
 from protodiff_jax.models import names
 from protodiff_jax.models.model import TASK_ORDERS, Overfitting
 from protodiff_jax.models.optimization import Episodic, Pretraining

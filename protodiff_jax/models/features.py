@@ -34,9 +34,9 @@ def load_examples(plan: Plan, split: Split) -> np.ndarray:
     return load_pixels(split, plan.data.pixels)
 
 
-def pool_features(plan: Plan, weights: Weights, pool: Pool) -> np.ndarray:
+def pool_features(plan: Plan, weights: Weights, pool: Pool, label: str = "Encoding") -> np.ndarray:
     """The features of a pool's examples, under a finished stage's weights."""
-    encode = batch_encoder(plan.encoder, weights, "Encoding")
+    encode = batch_encoder(plan.encoder, weights, label)
     if not plan.encoder.learns:
         return encode(pool.values)
     plugin = plugins.REGISTERED.get(plan.encoder_name)

@@ -1,7 +1,6 @@
 """A method as encoder × learner × generator: pure functions of explicit weights."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,13 +15,12 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from protodiff_jax.data.augment import View
 from protodiff_jax.diffusion import average_probabilities
 from protodiff_jax.encoders.vectors import Identity
-from protodiff_jax.episodes import Task, make_task
+from protodiff_jax.episodes import Task
 from protodiff_jax.errors import UserError
 from protodiff_jax.generators.base import Generator, Vectors
 from protodiff_jax.generators.memory import Memory
 from protodiff_jax.learners.base import Learner
 from protodiff_jax.methods.base import Fitted, Method
-from protodiff_jax.overfit import overfit_prototypes
 from protodiff_jax.prototypes import Prototypes
 from protodiff_jax.whitening import whiten
 
@@ -145,7 +143,10 @@ class Head:
         variables = self.learner.init(learner_key, task, task.support, task.support_labels)
         params = {"learner": variables.get("params", {})}
         if self.generator:
-            vanilla, memory = self.bound(params).prototypes(task).vectors, self.recalling(constants or {})
+            vanilla, memory = (
+                self.bound(params).prototypes(task).vectors,
+                self.recalling(constants or {}),
+            )
             variables = self.generator.init(generator_key, generator_key, vanilla, vanilla, memory)
             params["generator"] = variables.get("params", {})
         return params
@@ -155,7 +156,10 @@ class Head:
     ) -> Float[Array, "sample way slot dim"]:
         """A test's prototypes. They move only as far as the task is familiar to the memory."""
         assert self.generator
-        variables, memory = {"params": weights["params"].get("generator", {})}, self.recalling(weights)
+        variables, memory = (
+            {"params": weights["params"].get("generator", {})},
+            self.recalling(weights),
+        )
         drawn: Any = self.generator.apply(variables, key, vanilla, memory, method=how)
         if memory and memory.gate:
             return vanilla + memory.familiarity(vanilla) * (drawn - vanilla)

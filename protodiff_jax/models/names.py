@@ -66,12 +66,15 @@ STAGE_ONE_ROWS = {"classifier_baseline": "", "simpleshot": "centring", "whitenin
 
 
 class Parts(NamedTuple):
-    """What an entry of `config.methods` joins. `baseline` is its name without the generator."""
+    """What an entry of `config.methods` joins.
+
+    `baselines` are its name without the generator, and then without any transform too.
+    """
 
     learner: type[Learner]
     generator: type[Generator] | None
     transform: Any
-    baseline: str
+    baselines: tuple[str, ...]
 
 
 def table(section: str) -> dict[str, Any]:
@@ -108,8 +111,9 @@ def parse_method(method: str) -> Parts:
             f"Method {method!r} puts a generator on a learner whose prototypes change their "
             f"meaning while overfitting. Use one of: {suitable}."
         )
-    baseline = "+".join(word for word in words if word not in tables[1])
-    return Parts(learner, generator, transform, baseline or "meta_baseline")
+    baseline = "+".join(word for word in words if word not in tables[1]) or "meta_baseline"
+    bare = "+".join(word for word in words if word in tables[0]) or "meta_baseline"
+    return Parts(learner, generator, transform, tuple(dict.fromkeys([baseline, bare])))
 
 
 METHODS = {

@@ -1,5 +1,6 @@
 """`register`, through which a plug-in adds a name. docs/extending.md shows it in use."""
 
+import hashlib
 import inspect
 import re
 from collections.abc import Callable
@@ -9,7 +10,6 @@ from typing import TypeVar
 from flax import linen as nn
 
 from protodiff_jax import plugins
-from protodiff_jax.config_files import digest
 from protodiff_jax.errors import UserError
 from protodiff_jax.generators.base import Generator
 from protodiff_jax.learners.base import Learner
@@ -35,9 +35,14 @@ def register(name: str) -> Callable[[Part], Part]:
         if not sections:
             raise UserError(f"Derive {part.__name__} from Learner, Generator or Flax's Module.")
         file = Path(getattr(inspect.getmodule(part), "__file__", None) or "")
-        plugins.REGISTERED[name] = plugins.Plugin(
-            part, sections[0], digest(file) if file.is_file() else "unknown"
-        )
+        plugins.REGISTERED[name] = plugins.Plugin(part, sections[0], _digest(file))
         return part
 
     return decorate
+
+
+def _digest(file: Path) -> str:
+    """A digest of a source file, whatever its line ends."""
+    if not file.is_file():
+        return "unknown"
+    return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]

@@ -24,12 +24,13 @@ from protodiff_jax.models.features import describe_inputs, load_examples, pool_f
 from protodiff_jax.models.model import Weights
 from protodiff_jax.models.names import STAGE_ONE_ROWS
 from protodiff_jax.models.plan import Plan
-from protodiff_jax.workdir.folder import STAGE_ONE, Workdir
+from protodiff_jax.workdir.folder import STAGE_ONE, Record, Workdir
 
 # The keys that a test may change, since no gradient depends on them.
 TEST_TIME_KEYS = (
     *(f"sampler.{key}" for key in ("name", "steps", "samples", "latent_scale", "bfloat16", "gate")),
     "learner.threshold",
+    "generator.must_win",
 )
 logger = logging.getLogger(__name__)
 Encode = Callable[[np.ndarray], np.ndarray]
@@ -44,12 +45,14 @@ class TrainedModel:
       methods: by name. Each takes the features of its own `embedder`.
       default: the name of the config's last method.
       fingerprint: changes with the weights.
+      outcomes: for each method, what its rows in `results.json` say of how its training went.
     """
 
     plan: Plan
     methods: dict[str, Method]
     default: str
     fingerprint: str
+    outcomes: dict[str, Record]
     _weights: dict[str, Weights]
 
     @property
@@ -60,11 +63,14 @@ class TrainedModel:
     def encoder_stage(self, method: str) -> str:
         """The stage that trained a method's encoder."""
         lookup(self.methods, method, "method for this workdir")
-        return STAGE_ONE if method in STAGE_ONE_ROWS else self.plan.models[method].source or method
+        if method in STAGE_ONE_ROWS:
+            return STAGE_ONE
+        used = self.outcomes[method]["fallback"] or method
+        return self.plan.models[used].source or used
 
     def owner(self, method: Method) -> str:
         """The trained method whose features a method takes; for an untrained one, the default."""
-        return method.name if self.methods.get(method.name) is method else self.default
+        return method.name if method.name in self.methods else self.default
 
     def encoder_name(self, method: str) -> str:
         """The encoder's name, and after a slash the method that trained it further, if one did."""
@@ -150,16 +156,35 @@ def load_model(workdir: str | os.PathLike[str], overrides: Flat | None = None) -
         raise UserError(warnings[0])
     for warning in warnings:
         logger.warning("%s", warning)
-    weights = {stage: folder.load_weights(stage)[0] for stage in plan.stages}
-    methods, baseline = {}, None
+    stored = {stage: folder.load_weights(stage) for stage in plan.stages}
+    weights = {stage: stored[stage][0] for stage in stored}
+    methods, outcomes, baseline = {}, {}, None
     if plan.has_stage_one:
         for name, entry in STAGE_ONE_ROWS.items():
             methods[name] = cosine_method(plan, name, weights[STAGE_ONE].get(entry, {}))
+            outcomes[name] = _outcome(stored[STAGE_ONE][1], contested=False)
         baseline = "classifier_baseline"
     for name in plan.methods:
-        methods[name] = plan.models[name].head.method(name, weights[name], baseline)
+        outcomes[name] = _outcome(stored[name][1], contested=bool(plan.models[name].baselines))
+        used = outcomes[name]["fallback"] or name
+        methods[name] = plan.models[used].head.method(name, weights[used], baseline)
         baseline = plan.methods[0]
     digest = hashlib.sha256(describe_inputs(plan.data).encode())
     for stage in plan.stages:
         digest.update(folder.weights_path(stage).read_bytes())
-    return TrainedModel(plan, methods, [*methods][-1], digest.hexdigest()[:32], weights)
+    return TrainedModel(plan, methods, [*methods][-1], digest.hexdigest()[:32], outcomes, weights)
+
+
+def _outcome(record: Record, contested: bool) -> Record:
+    """Whether a stage kept its first weights, and whether its generator gave way to a baseline."""
+    outcome = {"untrained": record.get("best_step") == 0, "contest": None, "fallback": None}
+    if not contested:
+        return outcome
+    if "contest" not in record:
+        raise UserError(
+            "This workdir's generator has not been compared with its baseline. Finish its train "
+            "command, or give --config.generator.must_win=false."
+        )
+    contest = record["contest"]
+    won = contest["gain"] > contest["gain_ci95"]
+    return outcome | {"contest": contest, "fallback": None if won else contest["baseline"]}

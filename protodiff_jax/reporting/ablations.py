@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from tabulate import tabulate
 
 from protodiff_jax.errors import counted
 from protodiff_jax.evaluation.results import plus_minus
@@ -17,7 +18,7 @@ KIND = "ablation"
 Result = dict[str, Any]
 _CSV_COLUMNS = (
     *("setting", "series", "method", "shot", "accuracy", "ci95", "gain", "gain_ci95"),
-    *("seed_sd", "episodes", "ms", "cpu_ms", "untrained", "published"),
+    *("seed_sd", "episodes", "ms", "cpu_ms", "untrained", "published", "fallback"),
 )
 _AFTER_ACCURACY = ("Gain", "SD of seeds", "ms a task", "Paper")
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
@@ -32,6 +33,7 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     '"': r"\texttt{\char34}",
     "±": r"$\pm$",
     "†": r"$\dagger$",
+    "‡": r"$\ddagger$",
     "−": "$-$",
     "≤": r"$\leq$",
     "≥": r"$\geq$",
@@ -54,7 +56,9 @@ def free_name(folder: Path, name: str, result: Result) -> str:
     stored = read_json(file, FORMAT) if file.is_file() else result
     if subject == [str(stored.get(key)) for key in ("dataset", "encoder", "frozen")]:
         return name
-    words = [name, *subject[:2], *["frozen"] * result["frozen"]]
+    words = [name, *subject[:2]]
+    if result["frozen"]:
+        words.append("frozen")
     return re.sub(r"[^\w-]+", "-", "-".join(words))
 
 
@@ -96,7 +100,11 @@ def _cells(row: Result) -> list[str]:
     def number(key: str) -> str:
         return "" if row[key] is None else f"{row[key]:.2f}"
 
-    accuracy = plus_minus(row["accuracy"], row["ci95"]) + " †" * bool(row["untrained"])
+    accuracy = plus_minus(row["accuracy"], row["ci95"])
+    if row.get("fallback"):
+        accuracy += " ‡"
+    elif row["untrained"]:
+        accuracy += " †"
     gain = plus_minus(row["gain"], row["gain_ci95"], signed=True)
     return [accuracy, gain, number("seed_sd"), number("ms"), number("published")]
 
@@ -104,17 +112,42 @@ def _cells(row: Result) -> list[str]:
 def caption(result: Result) -> str:
     """What the table's figures are."""
     rows, seeds = result["rows"], len(result["seeds"])
+    encoder = f"{result['encoder']} (frozen)" if result["frozen"] else result["encoder"]
     text = (
         f"Accuracy in % with its 95% interval: {result['dataset']} ({result['split']}), "
-        f"{result['way']}-way, encoder {result['encoder']}{' (frozen)' * result['frozen']}, "
+        f"{result['way']}-way, encoder {encoder}, "
         f"{rows[0]['episodes']} episodes, {counted(seeds, 'seed')}. The gain is over "
         f"the row '{result['reference']}', on the same episodes. Times leave out the encoder."
     )
     if any(row["published"] for row in rows):
         text += " The paper's figures are for its own encoder and scale."
-    if any(row["untrained"] for row in rows):
-        text += " † Validation preferred the weights from before stage 2."
+    if any(row["untrained"] and not row.get("fallback") for row in rows):
+        text += " † For one seed or more, validation kept the untrained weights."
+    if any(row.get("fallback") for row in rows):
+        text += (
+            " ‡ For one seed or more, the generator did not beat its baseline on fresh validation "
+            "episodes, and the baseline's prototypes were used."
+        )
     return text
+
+
+def verdict(result: Result) -> str:
+    """A sentence on the row that gains most over the reference, at each shot."""
+    sentences = []
+    for shot in _distinct(result["rows"], "shot"):
+        rows = [row for row in result["rows"] if row["shot"] == shot and row["gain"] is not None]
+        if not rows:
+            continue
+        best = max(rows, key=lambda row: row["gain"])
+        winner = best["setting"] if best["gain"] > 0 else result["reference"]
+        loser = result["reference"] if best["gain"] > 0 else best["setting"]
+        lead, interval = abs(best["gain"]), best["gain_ci95"]
+        relation = "more than" if lead > interval else "within"
+        sentences.append(
+            f"At {counted(shot, 'shot')}, '{winner}' leads '{loser}' by {lead:.2f} points, which "
+            f"is {relation} the 95% interval of ±{interval:.2f}."
+        )
+    return " ".join([f"{result['title']}:", *sentences])
 
 
 def markdown(result: Result) -> str:
@@ -124,10 +157,8 @@ def markdown(result: Result) -> str:
         return re.sub(r"[\\|`*<>\[\]]", r"\\\g<0>", " ".join(text.split()))
 
     header, *lines = ([*map(plain, line)] for line in table(result))
-    widths = [max(3, *map(len, column)) for column in zip(header, *lines, strict=True)]
-    rule = ["-" * width for width in widths]
-    text = [f"| {' | '.join(map(str.ljust, line, widths))} |" for line in (header, rule, *lines)]
-    return "\n".join([*text, "", plain(caption(result)), ""])
+    text = tabulate(lines, header, "github", disable_numparse=True)
+    return f"{text}\n\n{plain(caption(result))}\n"
 
 
 def latex(result: Result) -> str:
@@ -140,9 +171,8 @@ def latex(result: Result) -> str:
 
     def line(cells: list[str]) -> str:
         # A dagger hangs in the margin, so that the figures of a column stay in line.
-        return (
-            " & ".join(map(plain, cells)).replace(r" $\dagger$ &", r"\rlap{$^\dagger$} &") + r" \\"
-        )
+        text = " & ".join(map(plain, cells))
+        return re.sub(r" \$(\\d?dagger)\$ &", r"\\rlap{$^\1$} &", text) + r" \\"
 
     # Shots side by side are too wide for a page, so each shot and series is a block of lines.
     blocks: dict[str, list[int]] = {}
@@ -191,7 +221,7 @@ def plot(result: Result) -> Figure:
         for number, name in enumerate(series):
             shade = GREY if shown is published else colour(number)
             points = [row for row in shown if row["series"] == name]
-            shift = 0.14 * (number - (len(series) - 1) / 2) * (shown is not published)
+            shift = 0 if shown is published else 0.14 * (number - (len(series) - 1) / 2)
             places = [settings.index(row["setting"]) + shift for row in points]
             heights, errors = ([row[key] for row in points] for key in ("accuracy", "ci95"))
             panel.errorbar(places, heights, errors, fmt="o", ms=4, color=shade, label=name)

@@ -15,13 +15,12 @@ from protodiff_jax.data.dataset import Split
 from protodiff_jax.diffusion import average_probabilities
 from protodiff_jax.episodes import Episode, EpisodeSpec, Task, index_classes, make_task
 from protodiff_jax.evaluation.scores import draw_episodes
-from protodiff_jax.generators.diffusion import Diffusion
 from protodiff_jax.imp.algorithm import Clusters
-from protodiff_jax.training.losses import overfitted_prototypes
 from protodiff_jax.models.build import make_plan
 from protodiff_jax.models.features import load_examples
 from protodiff_jax.models.trained import load_model
 from protodiff_jax.prototypes import accuracy, inverse_lengths
+from protodiff_jax.training.losses import overfitted_prototypes
 from protodiff_jax.whitening import Whitening, whiten
 from protodiff_jax.workdir.folder import Workdir
 
@@ -105,7 +104,8 @@ class Illustration:
 
     def _path(self, key: PRNGKeyArray, vanilla: Vectors) -> Array:
         plan = make_plan(self.plan.settings | {"sampler.steps": len(self.times) - 1})
-        return plan.models[self.method].head.generate(self.weights, key, vanilla, Diffusion.path)
+        head: Any = plan.models[self.method].head
+        return head.generate(self.weights, key, vanilla, type(head.generator).path)
 
     def generated(self) -> np.ndarray:
         """The mean of the generator's samples, under the config's sampler."""

@@ -34,7 +34,7 @@ class Section:
     folded: bool = False
 
 
-def write_page(path: Path, title: str, sections: Sequence[Section]) -> None:
+def write_page(path: Path, title: str, opening: Sequence[str], sections: Sequence[Section]) -> None:
     """Writes the page, and its figures as `figures/<name>.png` in the same folder."""
 
     def embed(picture: Picture) -> str:
@@ -46,5 +46,7 @@ def write_page(path: Path, title: str, sections: Sequence[Section]) -> None:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     source = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    page = environment.from_string(source).render(title=title, sections=sections, embed=embed)
+    page = environment.from_string(source).render(
+        title=title, opening=opening, sections=sections, embed=embed
+    )
     write_text(path, printable(page))

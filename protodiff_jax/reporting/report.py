@@ -1,8 +1,11 @@
 """Gathers the sections of the report of an experiment's or a sweep's workdir."""
 
+import io
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from protodiff_jax.buckets import modified
 from protodiff_jax.errors import UserError
@@ -35,9 +38,12 @@ def write_report(
         if others:
             raise UserError(f"{workdir} is a sweep, which compares its own rows. Drop --compare.")
         title, sections = "Ablations", _sweep(workdir, found, pictures)
+        opening = [ablations.verdict(result) for result in found.values()]
     else:
         title, sections = folder.description()["name"], _experiment(folder, others, pictures)
-    write_page(out := out or folder.path / "report.html", title, sections)
+        opening = _verdict(folder)
+    out = out or folder.path / "report.html"
+    write_page(out, title, opening, sections)
     return out
 
 
@@ -69,6 +75,14 @@ def _experiment(
         task = Section("Pictures", ["The command protodiff report adds the pictures that apply."])
     shown = [section for section in (training, task) if section.pictures or section.notes]
     return [_results(folder), *shown, _settings(folder)]
+
+
+def _verdict(folder: Workdir) -> list[str]:
+    scores = results.scores_path(folder.results)
+    if not (folder.results.is_file() and scores.is_file()):
+        return []
+    rows = read_json(folder.results, results.FORMAT)["results"]
+    return [results.verdict(rows, np.load(io.BytesIO(scores.read_bytes())))]
 
 
 def _methods(folder: Workdir) -> list[str]:
@@ -116,8 +130,7 @@ def _results(folder: Workdir) -> Section:
             f"The Paper column is from {'; and from '.join(sources)}. Compare with it only if this "
             "run has that data, encoder and length of training."
         )
-    if any(row["encoder_saw_classes"] for row in rows):
-        notes.append("The encoder has seen these classes, so no published figure is comparable.")
+    notes += results.notes(rows)
     if "validation" in rows[0]:
         notes.append("Validation accuracy chose the weights, so it runs a little high.")
     notes += plugin_warnings(settings)

@@ -15,8 +15,6 @@ from protodiff_jax.episodes import EpisodeSpec
 from protodiff_jax.errors import UserError, counted
 from protodiff_jax.evaluation.requirements import check_episodes
 from protodiff_jax.generators.base import Generator
-from protodiff_jax.generators.diffusion import Diffusion
-from protodiff_jax.imp.learner import IMP
 from protodiff_jax.models.build import make_plan
 from protodiff_jax.models.datasets import open_data
 from protodiff_jax.models.plan import Plan
@@ -51,13 +49,14 @@ class Subject(NamedTuple):
         return model.head.generator if model else None
 
     @property
-    def diffuses(self) -> bool:
-        return isinstance(self.generator, Diffusion)
+    def has_path(self) -> bool:
+        """Every Flax module has a property `path`, so only a method counts."""
+        return callable(getattr(type(self.generator), "path", None))
 
     @property
-    def clusters(self) -> bool:
+    def has_clusters(self) -> bool:
         model = self.plan.models.get(self.method)
-        return model is not None and isinstance(model.head.learner, IMP)
+        return model is not None and hasattr(type(model.head.learner), "clusters")
 
     @property
     def blends(self) -> bool:
@@ -88,8 +87,8 @@ class TaskPictures:
 
     def of_methods(self, subjects: Mapping[str, Subject]) -> list[Picture]:
         """The path of the first method that diffuses, and the clusters of the first with any."""
-        diffusing = [each for each in subjects.values() if each.diffuses]
-        clustering = [each for each in subjects.values() if each.clusters]
+        diffusing = [each for each in subjects.values() if each.has_path]
+        clustering = [each for each in subjects.values() if each.has_clusters]
         drawn = []
         for able, draw in ((diffusing, self._paths), (clustering, self._clusters)):
             if able and (shown := self._illustrate(able[0])):
@@ -193,12 +192,12 @@ class TaskPictures:
 
     def _open(self, folder: Workdir) -> data.Dataset | None:
         """The data that was given; else where the run found it, or the default place."""
-        name, (path, splits) = folder.settings()["data.name"], folder.source()
+        name, (path, splits, column) = folder.settings()["data.name"], folder.source()
         if self.data_path:
             return open_data(name, self.data_path, self.splits)
         for location in filter(None, [path, data.default_path(name)]):
             with contextlib.suppress(UserError):
-                return open_data(name, location, self.splits or splits)
+                return open_data(name, location, self.splits or splits, column)
         self._note("The data was not found. Give --data for t-SNE, Grad-CAM and clusters.")
         return None
 

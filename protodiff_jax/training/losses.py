@@ -74,9 +74,7 @@ def episodic_loss(
         crop_keys = jax.vmap(lambda key: jax.random.split(key, examples))(keys[:, 0]).ravel()
         inputs = encoder.inputs(merge_tasks(batch.inputs), crop_keys if augment else None)
         measured: Tree = {}
-        if not encoder.learns:
-            features = inputs
-        elif freeze_statistics:
+        if freeze_statistics:
             features = encoder.apply(params["encoder"], statistics, inputs)
         else:
             features, measured = encoder.train(keys[0, 1], params["encoder"], statistics, inputs)

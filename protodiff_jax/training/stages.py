@@ -14,7 +14,8 @@ from jaxtyping import Array, PRNGKeyArray
 from protodiff_jax.episodes import Episode, index_classes, make_task
 from protodiff_jax.evaluation.scores import draw_episodes, score_episodes
 from protodiff_jax.methods.base import Method
-from protodiff_jax.models.examples import Pool, batch_encoder
+from protodiff_jax.models.examples import Pool
+from protodiff_jax.models.features import pool_features
 from protodiff_jax.models.model import Weights
 from protodiff_jax.models.optimization import Optimization
 from protodiff_jax.models.plan import Plan
@@ -37,12 +38,19 @@ class Validation:
     @functools.cached_property
     def _episodes(self) -> Episode:
         plan, index = self.plan, index_classes(self.pool.split.labels, self.pool.split.groups)
-        return draw_episodes(index, plan.test_spec, plan.evaluation.validation_episodes, plan.seed)
+        count = 2 * plan.evaluation.validation_episodes
+        return draw_episodes(index, plan.test_spec, count, plan.seed)
+
+    def scores(self, method: Method, features: np.ndarray, fresh: bool = False) -> np.ndarray:
+        """The accuracy on each episode that chooses weights, or on as many `fresh` ones."""
+        count = self.plan.evaluation.validation_episodes
+        half = slice(count, None) if fresh else slice(count)
+        episodes = jax.tree.map(lambda array: np.asarray(array)[half], self._episodes)
+        return score_episodes(method, features, episodes, self.plan.test_spec, seed=self.plan.seed)
 
     def accuracy(self, method: Method, features: np.ndarray) -> float:
-        """The mean over those episodes, given the features of the pool."""
-        spec, seed = self.plan.test_spec, self.plan.seed
-        return float(score_episodes(method, features, self._episodes, spec, seed=seed).mean())
+        """The mean over the episodes that choose weights, given the features of the pool."""
+        return float(self.scores(method, features).mean())
 
 
 def _keys(plan: Plan, stage: int) -> PRNGKeyArray:
@@ -90,7 +98,7 @@ def stage_one(plan: Plan, train: Pool, validation: Validation, batch: int) -> St
         return {"encoder": params, "classifier": classifier}, statistics
 
     def validate(weights: Weights) -> float:
-        features = batch_encoder(plan.encoder, weights)(validation.pool.values)
+        features = pool_features(plan, weights, validation.pool, label="")
         return validation.accuracy(cosine_method(plan, STAGE_ONE, {}), features)
 
     loader, rows = Loader(train.values, batch), example_batches(batch_key, train.split, batch)
@@ -114,7 +122,9 @@ def stage_two(
     encoder, head = model.encoder, model.head
     constants = {"whitening": origin.get("whitening", {}) if settings.whiten else {}}
     if head.memory and "class_means" in origin:
-        constants["memory"] = origin["class_means"]["whitened" if constants["whitening"] else "plain"]
+        constants["memory"] = origin["class_means"][
+            "whitened" if constants["whitening"] else "plain"
+        ]
     labels: Array = jnp.arange(spec.way)
     examples: Any = np.asarray(train.values[: spec.way])
 
@@ -129,7 +139,9 @@ def stage_two(
         return fresh | {"encoder": params, "learner": learner}, statistics
 
     def validate(weights: Weights) -> float:
-        features = batch_encoder(encoder, weights)(validation.pool.values)
+        features = validation.pool.values
+        if encoder.learns:
+            features = pool_features(plan, weights, validation.pool, label="")
         return validation.accuracy(head.method(method, weights | constants), features)
 
     freeze = settings.freeze_statistics and bool(origin)

@@ -25,7 +25,6 @@ from protodiff_jax.errors import UserError
 from protodiff_jax.files import atomic_path, check_format
 from protodiff_jax.runtime import hosts
 
-# Format 1 also holds a generator's memory, among the parameters. Restoring passes over it.
 FORMAT = 2
 _KEPT = 2
 logger = logging.getLogger(__name__)
@@ -74,6 +73,11 @@ def _checksum(arrays: dict[str, np.ndarray]) -> int:
 def _newest_first(folder: Path) -> list[Path]:
     saved = [path for path in folder.glob("*") if path.name.removesuffix(".zip").isdecimal()]
     return sorted(saved, key=lambda path: -int(path.stem))
+
+
+def steps(folder: Path) -> list[int]:
+    """The steps that a stage has checkpoints of."""
+    return [int(path.stem) for path in _newest_first(folder)]
 
 
 def _remove(path: Path) -> None:
@@ -160,7 +164,7 @@ def save(folder: Path, step: int, tree: Tree, record: Record) -> None:
 def restore(folder: Path, like: Tree) -> tuple[Tree, Record] | None:
     """The newest sound checkpoint, in the form of `like`; None if the stage must start afresh.
 
-    Damaged ones are renamed, and not deleted.
+    Arrays that `like` lacks are passed over. Damaged checkpoints are renamed, and not deleted.
     """
     saved, expected = _newest_first(folder), _named(like)
     damaged, restored = [], None

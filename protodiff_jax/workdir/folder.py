@@ -19,11 +19,13 @@ from protodiff_jax.configuration import Flat
 from protodiff_jax.errors import UserError
 from protodiff_jax.files import atomic_path, check_format, read_json, remove_scratch, write_json
 from protodiff_jax.runtime import hosts
+from protodiff_jax.workdir import checkpoints
 from protodiff_jax.workdir.locks import lock
 from protodiff_jax.workdir.settings import completed
 
 FORMAT = 1
 STAGE_ONE = "pretrain"
+DESCRIPTION_FORMAT = 2
 WEIGHTS_FORMAT = 2
 Record = dict[str, Any]
 Weights = dict[str, Any]
@@ -63,28 +65,30 @@ class Workdir:
                 f"{self.path} is not a workdir: {lack}. "
                 "Give the folder that `protodiff train` wrote."
             )
-        return read_json(self._description, FORMAT)
+        return older_formats.workdir_description(read_json(self._description, DESCRIPTION_FORMAT))
 
     def describe(self, description: Record) -> None:
         """Writes `config.json`."""
-        hosts.on_first(lambda: write_json(self._description, {"format": FORMAT, **description}))
+        versioned = description | {"format": DESCRIPTION_FORMAT}
+        hosts.on_first(lambda: write_json(self._description, versioned))
 
     def settings(self) -> Flat:
         """The stored config, with every key of this release."""
         return completed(self.description()["config"], self._description)
 
-    def note_source(self, data: str, splits: str | None) -> None:
+    def note_source(self, data: str, splits: str | None, label_column: str | None) -> None:
         """Remembers where the data was, as a hint for `protodiff report`."""
         given = {"data": data, "splits": splits}
         for key, path in given.items():
             given[key] = os.path.abspath(path) if path and os.path.exists(path) else path
+        given["label_column"] = label_column
         hosts.on_first(lambda: write_json(self.path / "source.json", {"format": FORMAT, **given}))
 
-    def source(self) -> tuple[str | None, str | None]:
-        """The `--data` and `--splits` of the last run here. They may have moved since."""
+    def source(self) -> tuple[str | None, str | None, str | None]:
+        """The `--data`, `--splits` and `--label-column` of the last run here."""
         file = self.path / "source.json"
         stored = read_json(file, FORMAT) if file.is_file() else {}
-        return stored.get("data"), stored.get("splits")
+        return stored.get("data"), stored.get("splits"), stored.get("label_column")
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -99,6 +103,15 @@ class Workdir:
 
             hosts.on_first(enter)
             yield
+
+    def steps_taken(self) -> dict[str, int]:
+        """For each stage's length, the least that it may become. Only stage 1 can be cut short."""
+        settings = self.settings()
+        taken = {key: settings[key] for key in ("pretrain.steps", "episodic.steps")}
+        saved = checkpoints.steps(self.path / "checkpoints" / STAGE_ONE)
+        if saved:
+            taken["pretrain.steps"] = max(saved)
+        return taken
 
     def weights_path(self, stage: str) -> Path:
         """Where a finished stage's best weights are."""

@@ -1,10 +1,11 @@
 """The settings that a workdir stores, and whether a command asks for the same experiment."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from protodiff_jax import older_formats, plugins
+from protodiff_jax import __version__, older_formats, plugins
 from protodiff_jax.configuration import Flat, Request, defaults
 from protodiff_jax.errors import UserError
 
@@ -12,13 +13,6 @@ from protodiff_jax.errors import UserError
 MAY_CHANGE = ("quick_compile", "encoder.remat", "overfit.tasks", "encoder.init")
 # The digest of the network that `encoder.init` names. It is stored, and cannot be set.
 INIT_DIGEST = "encoder.digest"
-_MAY_GROW = ("pretrain.steps", "episodic.steps")
-# Changes to `:paper` and `:cpu` since the first release, which a user's own file inherits.
-_REVISED = [
-    ("episodic.freeze_statistics", True, False),
-    ("episodic.validate_every", 1000, 200),
-    ("episodic.steps", 400, 1200),
-]
 logger = logging.getLogger(__name__)
 
 
@@ -42,24 +36,22 @@ def completed(stored: Flat, source: Path) -> Flat:
     return defaults() | predated(stored) | stored
 
 
-def reconcile(description: dict[str, Any], request: Request, workdir: Path) -> Flat:
-    """The settings to run in a started workdir: its own, with any more steps that are asked for."""
-    stored, chosen_then = description["config"], description["defaults"]
-    merged, differences = completed(stored, workdir), []
-    usual, first_release = defaults(), "generator.follow" not in stored
+def reconcile(
+    description: dict[str, Any], request: Request, workdir: Path, taken: Mapping[str, int]
+) -> Flat:
+    """The settings to run in a started workdir. It goes on with its own.
+
+    What the user asks for differently is refused, unless it leaves the weights as they are, or is
+    a number of steps that is no less than those `taken`.
+    """
+    merged, differences = completed(description["config"], workdir), []
     for key in request.settings | merged:
         here, there = request.settings.get(key), merged.get(key)
         if here == there:
             continue
-        if key in stored:
-            ours = key in chosen_then and stored[key] == chosen_then[key]
-            ours &= key in request.defaults and here == request.defaults[key]
-            ours |= first_release and (key, there, here) in _REVISED and bool(request.defaults)
-        else:
-            ours = key in usual and (bool(request.defaults) or here == usual[key])
-        if ours and description["name"] == request.name and key not in request.overrides:
+        if _is_our_change(key, description, request):
             logger.warning("The default of %s has changed; keeping %r.", key, there)
-        elif key in MAY_CHANGE or (key in _MAY_GROW and here > there > 0):  # type: ignore[operator]
+        elif key in MAY_CHANGE or key in taken and here and there and here >= taken[key]:
             merged[key] = here
         elif key.startswith(f"{plugins.SECTION}.") and here and there:
             differences.append(f"{key} (the plug-in's code has changed)")
@@ -76,3 +68,15 @@ def reconcile(description: dict[str, Any], request: Request, workdir: Path) -> F
             f"{'; '.join(differences)}. {cure}"
         )
     return merged
+
+
+def _is_our_change(key: str, description: dict[str, Any], request: Request) -> bool:
+    """Whether a key differs only because our defaults have changed since the workdir began."""
+    usual = defaults()
+    if key not in usual or key in request.overrides or key in description["flags"]:
+        return False
+    same_config = request.shipped and request.name == description["name"]
+    if same_config and description["release"] != __version__:
+        return True
+    was_default = description["config"].get(key) == description["defaults"].get(key)
+    return was_default and request.settings[key] == usual[key]

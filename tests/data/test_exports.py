@@ -188,6 +188,11 @@ def test_two_likely_columns_are_named_and_a_flag_settles_it(predict, cli):
     assert "--label-column" in refusal(cli("inspect", "--data=t.csv"))
     sizes = sizes_of(cli, "--data=t.csv", "--label-column=lit by")
     assert sizes == {"test": {"lamp 0": 3, "lamp 1": 3}}
+    scored = "eval", "--encoder=mini-resnet12", "--data=t.csv", "--way=2", "--query=2"
+    assert "--label-column" in refusal(cli(*scored))
+    assert "2-way" in cli(*scored, "--label-column=material", "--method=cosine", "--episodes=4")[1]
+    trained = "--config=mini_1shot:smoke", "--data=t.csv", "--workdir=run"
+    assert "no train or val split" in refusal(cli(*trained, "--label-column=material"))
     assert "no column 'size'" in refusal(predict(*flags, "--label-column=size"))
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from flax import linen as nn
 
+from protodiff_jax.encoders.blocks import ResidualBlock
 from protodiff_jax.encoders.convnets import ResNet12
 from protodiff_jax.encoders.cpu import convolution
 from protodiff_jax.encoders.cpu.convolution import convolve, convolve_and_pool
@@ -42,6 +43,54 @@ def test_a_pooled_convolution_equals_its_definition(monkeypatch, count, shape, m
     found = outputs_and_gradients(lambda *both: convolve_and_pool(*both, "matmul", moments=moments))
     for ours, expected in zip(found, outputs_and_gradients(defined), strict=True):
         np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=3e-4)
+
+
+@pytest.mark.parametrize("train", [False, True])
+@pytest.mark.parametrize("lowering", ["native", "matmul"])
+def test_a_residual_block_equals_its_definition(monkeypatch, lowering, train):
+    for limit in ("_OUTPUTS_AT_ONCE", "_WINOGRAD_OUTPUTS_AT_ONCE", "_TILES_A_FILTER"):
+        monkeypatch.setattr(convolution, limit, 1e-3)
+    random, block = np.random.default_rng(0), ResidualBlock(16, True, None, lowering)
+    images = random.normal(1, 1, size=(3, 5, 6, 3)).astype(np.float32)
+    shapes = jax.eval_shape(lambda: block.init(jax.random.key(0), images, False))
+    params = jax.tree.map(
+        lambda leaf: np.float32(random.normal(0, 0.3, leaf.shape)), shapes["params"]
+    )
+    statistics = jax.tree.map(
+        lambda leaf: np.float32(1 + random.random(leaf.shape)), shapes["batch_stats"]
+    )
+
+    def ours(params, images):
+        variables = {"params": params, "batch_stats": statistics}
+        outputs, changed = block.apply(variables, images, train, mutable="batch_stats")
+        return outputs, changed["batch_stats"]
+
+    def defined(params, images):
+        found = {}
+
+        def norm(maps, name):
+            variables = {"params": params[name], "batch_stats": statistics[name]}
+            layer = nn.BatchNorm(not train, momentum=0.0)
+            maps, changed = layer.apply(variables, maps, mutable="batch_stats")
+            found[name] = changed["batch_stats"]
+            return maps
+
+        maps = norm(convolve(images, params["kernel_0"], "native"), "BatchNorm_0")
+        for n in (1, 2):
+            maps = convolve(nn.leaky_relu(maps, 0.1), params[f"kernel_{n}"], "native")
+            maps = norm(maps, f"BatchNorm_{n}")
+        maps += norm(images @ params["Dense_0"]["kernel"], "BatchNorm_3")
+        return nn.max_pool(nn.leaky_relu(maps, 0.1), (2, 2), (2, 2)), found
+
+    def outputs_and_gradients(function):
+        def both(params, images):
+            outputs, pull_back, found = jax.vjp(function, params, images, has_aux=True)
+            return outputs, found, pull_back(jnp.cos(outputs))
+
+        return jax.tree.leaves(jax.jit(both, compiler_options=QUICK)(params, images))
+
+    for found, expected in zip(*map(outputs_and_gradients, (ours, defined)), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("train", [False, True])

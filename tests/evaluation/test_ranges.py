@@ -93,7 +93,7 @@ def test_eval_takes_ranges_and_writes_classes_and_examples(evaluate, tmp_path):
     (row,) = json.loads((tmp_path / "r.json").read_text())["results"]
     assert (row["way"], row["shot"]) == ("2-5", "1-3")
     classes, uses = (
-        list(csv.DictReader((tmp_path / name).read_text("utf-8").splitlines()))
+        list(csv.DictReader((tmp_path / name).read_text("utf-8-sig").splitlines()))
         for name in ("classes.csv", "episodes.csv")
     )
     queries = [use for use in uses if use["role"] == "query"]

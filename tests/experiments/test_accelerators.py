@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from protodiff_jax import UserError
 from protodiff_jax.data.dataset import Split
 from protodiff_jax.episodes import make_task
 from protodiff_jax.experiments import capacity
@@ -71,6 +72,8 @@ def test_the_cheapest_remedy_that_fits_is_taken(monkeypatch, free, wanted):
 
     monkeypatch.setattr(capacity, "rehearsal", lambda plan, *_: plan)
     monkeypatch.setattr(capacity, "step_bytes", needs)
+    monkeypatch.setattr(capacity, "state_bytes", lambda stage: 0)
+    monkeypatch.setattr(capacity, "encoding_bytes", lambda *_: 0)
     monkeypatch.setattr(backend, "free_memory", lambda: free * 1e9)
     (plan,) = capacity.fitted_plans(
         plan_of("mini_1shot:paper"), ["protodiff"], POOL, SIZES
@@ -78,11 +81,19 @@ def test_the_cheapest_remedy_that_fits_is_taken(monkeypatch, free, wanted):
     assert (plan.models["protodiff"].overfitting.tasks, plan.encoder.remat) == wanted
 
 
+def test_a_stage_whose_step_fits_but_whose_validation_does_not_is_refused(monkeypatch):
+    monkeypatch.setattr(capacity, "step_bytes", lambda stage: 0)
+    # Less than the 512 images of one batch, as floats.
+    monkeypatch.setattr(backend, "free_memory", lambda: 512 * 16 * 16 * 3 * 4)
+    with pytest.raises(UserError, match="pretrain needs"):
+        capacity.fitted_plans(plan_of("mini_1shot:smoke"), ["pretrain"], POOL, SIZES)
+
+
 def test_a_stage_that_cannot_fit_is_refused_before_any_training(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(backend, "free_memory", lambda: 1000)
     words = "--config=mini_1shot:smoke", "--data=glyphs:small", "--config.encoder.widths=4"
     status, _, err = cli(*words, f"--workdir={tmp_path}")
-    assert (status, "lower config.pretrain.batch" in err) == (2, True)
+    assert (status, "pretrain needs" in err) == (2, True)
     assert not (tmp_path / "checkpoints").exists()
 
 

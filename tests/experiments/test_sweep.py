@@ -14,6 +14,7 @@ from protodiff_jax.cli.sweep import _default_name
 from protodiff_jax.configuration import flatten
 from protodiff_jax.experiments import sweep
 from protodiff_jax.experiments.sweep_files import load_sweep
+from protodiff_jax.models.datasets import Source
 from protodiff_jax.reporting import ablations
 
 SWEEP = """
@@ -85,6 +86,21 @@ def test_a_sweep_shares_its_trainings_agrees_with_eval_and_resumes(cli, folder, 
     assert cli(*command[:-1], "--workdir=moved")[:2] == (0, printed)
 
 
+def test_a_plain_config_gives_a_table_of_its_methods_over_seeds(cli, folder):
+    flags = "--config=mini_1shot:smoke", "--data=data", "--config.methods=protonet,meta_baseline"
+    status, printed, log = cli("sweep", *flags, "--seeds=0,1")
+    assert status == 0, log
+    out = folder / "runs/mini_1shot-smoke-seeds"
+    result = json.loads((out / "methods.json").read_text())
+    rows = {row["setting"]: row for row in result["rows"]}
+    assert list(rows)[2:] == ["whitening", "protonet", "meta_baseline"]
+    assert (result["seeds"], result["reference"]) == ([0, 1], "protonet")
+    difference = rows["whitening"]["accuracy"] - rows["protonet"]["accuracy"]
+    assert rows["whitening"]["gain"] == pytest.approx(difference)
+    assert len(rows["meta_baseline"]["runs"]) == 2 and "SD of seeds" in printed
+    assert r"meta\_baseline &" in (out / "methods.tex").read_text(encoding="utf-8")
+
+
 @pytest.mark.parametrize(
     ("extra", "flag", "message"),
     [
@@ -96,7 +112,6 @@ def test_a_sweep_shares_its_trainings_agrees_with_eval_and_resumes(cli, folder, 
         ('"../b": Ablation("B", config, rows)', "", "names files"),
         ("", "--shots=0", "episode.shot"),
         ("", "--seeds=a", "whole numbers"),
-        ("", "--config=mini_1shot", "protodiff train"),
         ("", "--config=ablations", "Name an ablation"),
         ("", "--config=ablations:layer,cpu", "Did you mean 'layers'"),
     ],
@@ -116,7 +131,7 @@ def test_every_shipped_row_is_valid_and_test_time_rows_train_once(variant):
     for name, ablation in shipped.items():
         assert {row.label for row in ablation.rows} >= set(published.ABLATIONS.get(name, {}))
         trials = [
-            sweep.make_trial(flatten(ablation.config), row, ablation.shots[-1], 0)
+            sweep.make_trial(flatten(ablation.config), row, ablation.shots[-1], 0, Source())
             for row in ablation.rows
         ]
         counts[name] = len({json.dumps(trial.plan.settings) for trial in trials})

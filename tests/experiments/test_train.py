@@ -78,7 +78,7 @@ def test_truncated_weights_of_a_finished_run_are_named(cli, workdir, tmp_path):
 def test_each_row_has_its_validation_accuracy_and_the_generator_its_baselines_encoder(workdir):
     rows = rows_of(workdir / "results.json")
     for name in ("meta_baseline", "protodiff"):
-        curve = Workdir(workdir).load_weights(name)[1]["validation"]
+        curve = Workdir(workdir).load_weights(rows[name]["fallback"] or name)[1]["validation"]
         assert rows[name]["validation"] == pytest.approx(max(value for _, value in curve))
         assert rows[name]["encoder"] == "conv4/meta_baseline"
     assert rows["simpleshot"]["encoder"] == "conv4"
@@ -116,11 +116,11 @@ def test_eval_records_a_changed_sampler_and_compiles_as_the_run_did(
     cli, workdir, tmp_path, monkeypatch
 ):
     quick = mock.MagicMock()
-    monkeypatch.setattr("protodiff_jax.runtime.compilation.quick_compilation", quick)
-    flags = "--method=protodiff", "--config.sampler.bfloat16=true", f"--out={tmp_path}/r.csv"
-    status, out, err = cli("eval", f"--workdir={workdir}", GLYPHS, *flags)
-    assert (status, "sampler.bfloat16" in out, "will hold JSON" in err) == (0, True, True)
-    assert json.loads((tmp_path / "r.csv").read_text())["overrides"] == {"sampler.bfloat16": True}
+    monkeypatch.setattr("protodiff_jax.experiments.evaluate.quick_compilation", quick)
+    flags = "--method=protodiff", "--config.sampler.bfloat16=true", f"--out={tmp_path}/r.json"
+    status, out, _ = cli("eval", f"--workdir={workdir}", GLYPHS, *flags)
+    assert (status, "sampler.bfloat16" in out) == (0, True)
+    assert json.loads((tmp_path / "r.json").read_text())["overrides"] == {"sampler.bfloat16": True}
     quick.assert_called_once_with(True)
 
 
@@ -307,7 +307,25 @@ def test_only_small_classes_in_groups_default_to_five_queries(
     np.savez(tmp_path / "data.npz", features=features, labels=labels)
     dataset = data.open_dataset(str(tmp_path / "data.npz"))
     dataset.splits["test"] = dataclasses.replace(dataset.splits["test"], groups=np.arange(6) // 3)
-    monkeypatch.setattr(data, "open_dataset", lambda *_: dataset)
+    monkeypatch.setattr("protodiff_jax.experiments.evaluate.open_dataset", lambda *_: dataset)
     flags = ["--encoder=identity", "--data=any", "--episodes=2", "--method=classifier_baseline"]
     assert cli("eval", *flags, f"--out={tmp_path}/out.json")[0] == 0
     assert rows_of(tmp_path / "out.json")["classifier_baseline"]["query"] == queries
+
+
+def test_a_row_of_several_views_says_so(cli, workdir, tmp_path):
+    flags = "--views=2", "--method=whitening", f"--out={tmp_path}/views.json"
+    status, out, _ = cli("eval", f"--workdir={workdir}", GLYPHS, *flags)
+    assert (status, "means over 2 views" in out) == (0, True)
+    row, plain = (
+        rows_of(file)["whitening"] for file in (tmp_path / "views.json", workdir / "results.json")
+    )
+    assert (row["views"], plain["views"]) == (2, 1) and row["accuracy"] != plain["accuracy"]
+
+
+def test_stage_two_trains_on_what_embed_wrote_with_no_further_flag(cli, workdir, tmp_path):
+    assert cli("embed", f"--workdir={workdir}", GLYPHS, f"--out={tmp_path}/features.npz")[0] == 0
+    command = CONFIG, f"--data={tmp_path}/features.npz", f"--workdir={tmp_path}/run"
+    status, out, _ = cli(*command, "--config.methods=meta_baseline")
+    assert (status, "encoder identity" in out) == (0, True)
+    assert cli(*command, "--config.methods=meta_baseline")[:2] == (0, out)

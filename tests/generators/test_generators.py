@@ -17,17 +17,13 @@ OTHERS = ["mlp", "transformer", "vae", "flow"]
 
 def module_of(name, variants, changes=None):
     plan = plan_of(f"mini_1shot:{variants}", {"methods": [name], **(changes or {})})
-    return plan.models[name].head.attached.generator
+    return plan.models[name].head.generator
 
 
 def generator(name, latent_scale=0.0, bfloat16=False, **changes):
     changes = {f"generator.{key}": value for key, value in ({"decode": True} | changes).items()}
     changes |= {"sampler.latent_scale": latent_scale, "sampler.bfloat16": bfloat16}
     return module_of(name, "smoke", changes)
-
-
-def no_queries(prototypes):
-    return 0.0, {}
 
 
 def shaken(module, *arguments, **options):
@@ -51,15 +47,14 @@ def test_starts_as_the_baseline_and_learns_the_target(name):
 
     def step(carry, key):
         variables, state = carry
-        gradient = jax.grad(lambda tuned: module.apply(tuned, key, VANILLA, target, no_queries)[0])(
-            variables
-        )
+        residual = target - VANILLA
+        gradient = jax.grad(lambda tuned: module.apply(tuned, key, VANILLA, residual)[1])(variables)
         updates, state = adam.update(gradient, state)
         return (optax.apply_updates(variables, updates), state), None
 
     @jax.jit
     def before_and_after():
-        start = module.init(KEY, KEY, VANILLA, VANILLA, no_queries)
+        start = module.init(KEY, KEY, VANILLA, VANILLA)
         (end, _), _ = jax.lax.scan(step, (start, adam.init(start)), jax.random.split(KEY, 400))
         return [sampler(module)(variables, KEY, VANILLA) for variables in (start, end)]
 
@@ -74,7 +69,7 @@ def test_sizes_are_like_the_denoisers(variant, dim):
 
     def size(name):
         module = module_of(name, variant)
-        shapes = jax.eval_shape(lambda: module.init(KEY, KEY, vectors, vectors, no_queries))
+        shapes = jax.eval_shape(lambda: module.init(KEY, KEY, vectors, vectors))
         return sum(leaf.size for leaf in jax.tree.leaves(shapes))
 
     denoiser = size("protodiff")
@@ -98,7 +93,7 @@ def test_a_coupling_inverts_itself_and_knows_its_determinant():
 
 @pytest.mark.parametrize("name", ["vae", "flow"])
 def test_the_latent_scale_turns_sampling_on(name):
-    variables = shaken(generator(name), KEY, VANILLA, VANILLA, no_queries)
+    variables = shaken(generator(name), KEY, VANILLA, VANILLA)
     for scale in (0.0, 1.0):
         sample = sampler(generator(name, scale))
         first, second = (sample(variables, jax.random.key(seed), VANILLA) for seed in (1, 2))
@@ -108,22 +103,17 @@ def test_the_latent_scale_turns_sampling_on(name):
 @pytest.mark.parametrize("name", ["protodiff", "transformer"])
 def test_bfloat16_rounds_a_sample_a_little_and_leaves_training_alone(name):
     modules = generator(name), generator(name, bfloat16=True)
-    variables = shaken(modules[0], KEY, VANILLA, VANILLA, no_queries)
+    variables = shaken(modules[0], KEY, VANILLA, VANILLA)
     exact, rounded = (sampler(module)(variables, KEY, VANILLA) - VANILLA for module in modules)
     assert rounded.dtype == jnp.float32
     assert 0 < np.linalg.norm(rounded - exact) < 0.01 * np.linalg.norm(exact)
-    losses = [
-        jax.jit(module.apply, static_argnums=4)(variables, KEY, VANILLA, -VANILLA, no_queries)[0]
-        for module in modules
-    ]
+    losses = [jax.jit(module.apply)(variables, KEY, VANILLA, -VANILLA)[1] for module in modules]
     assert losses[0] == losses[1]
 
 
 @pytest.mark.parametrize("condition", ["none", "embedding"])
 def test_only_no_condition_gives_every_class_the_same_residual(condition):
     module = generator("mlp", condition=condition, signal_scale=0.0)
-    residuals = (
-        sampler(module)(shaken(module, KEY, VANILLA, VANILLA, no_queries), KEY, VANILLA) - VANILLA
-    )
+    residuals = sampler(module)(shaken(module, KEY, VANILLA, VANILLA), KEY, VANILLA) - VANILLA
     assert np.abs(residuals).max() > 0.01
     assert np.allclose(residuals, residuals[0], atol=1e-5) == (condition == "none")

@@ -51,7 +51,7 @@ def test_a_forgotten_plugin_and_logits_of_the_wrong_shape_are_named(run):
 
 def test_a_learner_and_a_generator_train_evaluate_and_report(run):
     train = [*SMOKE, "--config.encoder.name=identity", "--config.learner.shrinkage=0.5"]
-    train += ["--config.methods=protonet,shrunk+linear"]
+    train += ["--config.methods=protonet,shrunk+linear", "--config.generator.must_win=false"]
     status, _, err = run(*train, "--plugin=mine.py")
     assert status == 0, err
     stored, trained = (
@@ -75,6 +75,25 @@ def test_a_learner_and_a_generator_train_evaluate_and_report(run):
     assert "plug-in shrunk has changed" in run(*evaluate, "--plugin=mine.py")[2]
     status, _, err = run(*train, "--plugin=mine.py")
     assert (status, "code has changed" in err) == (2, True)
+
+
+def test_a_learner_with_no_weights_is_scored_with_no_workdir(run):
+    command = "eval", "--plugin=mine.py", "--encoder=identity", "--data=data.npz", "--episodes=20"
+    command += "--method=cosine,shrunk", "--out=out.json"
+
+    def gain(shrinkage):
+        assert run(*command, f"--config.learner.shrinkage={shrinkage}")[0] == 0
+        row = json.loads(Path("out.json").read_text())["results"][1]
+        assert (row["method"], row["baseline"]) == ("shrunk", "cosine")
+        return row["gain"]
+
+    assert gain(0) == 0
+    assert gain(2) < -20  # Each mean goes past the centre, to the wrong side.
+    weighted = "    def setup(self):\n        self.scale = self.param('scale', lambda _: 1.0)\n\n"
+    code = PARTS[0].replace("    def logits", f"{weighted}    def logits")
+    Path("mine.py").write_text(code, encoding="utf-8")
+    status, _, err = run(*command)
+    assert (status, "shrunk has weights" in err) == (2, True)
 
 
 def test_an_encoder_trains_and_is_named_when_it_is_missing(run):

@@ -144,7 +144,7 @@ def described(path, changes):
 def test_only_diffusion_has_a_path(tmp_path):
     names = ["meta_baseline", "mlp", "transformer", "vae", "flow", "protodiff"]
     folder = described(tmp_path, {"methods": names})
-    assert [name for name in names if Subject(folder, name).can("generator", "path")] == names[-1:]
+    assert [name for name in names if Subject(folder, name).has_path] == names[-1:]
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ import pytest
 from etils.epath import backend, gpath
 from fsspec.implementations.memory import MemoryFileSystem
 
-from protodiff_jax import FewShotClassifier, buckets, files, training
-from protodiff_jax.configuration import load_request
+from protodiff_jax import FewShotClassifier, __version__, buckets, files, training
+from protodiff_jax.configuration import defaults, load_request, parse_overrides
 from protodiff_jax.data.split_names import SPLITS
 from protodiff_jax.errors import UserError
 from protodiff_jax.labelling.labeller import Labeller
@@ -66,16 +66,20 @@ def place(request, tmp_path):
     return tmp_path if request.param == "disk" else request.getfixturevalue("bucket")
 
 
+def request_of(overrides, config="mini_1shot:smoke"):
+    return load_request(config, parse_overrides(overrides))
+
+
 def started(path, *overrides):
-    request, folder = load_request("mini_1shot:smoke", overrides), Workdir(path)
-    folder.describe(
-        {"name": request.name, "defaults": request.defaults, "config": request.settings}
-    )
+    request, folder = request_of(overrides), Workdir(path)
+    about = {"name": request.name, "release": __version__, "flags": list(request.overrides)}
+    folder.describe(about | {"defaults": defaults(), "config": request.settings})
     return folder
 
 
-def resumed(folder, *overrides):
-    return reconcile(folder.description(), load_request("mini_1shot:smoke", overrides), folder.path)
+def resumed(folder, *overrides, config="mini_1shot:smoke"):
+    request = request_of(overrides, config)
+    return reconcile(folder.description(), request, folder.path, folder.steps_taken())
 
 
 def test_another_experiment_is_refused_with_its_keys(place):
@@ -99,6 +103,34 @@ def test_a_later_releases_keys_and_defaults_are_no_difference(tmp_path):
     assert (settings["overfit.learning_rate"], settings["generator.follow"]) == (0.5, False)
     with pytest.raises(UserError, match="generator.follow"):
         resumed(folder, "--config.generator.follow=true")
+
+
+def test_a_flag_that_is_left_out_is_a_difference(tmp_path):
+    with pytest.raises(UserError, match=r"seed \(there 1, here 0\)"):
+        resumed(started(tmp_path, "--config.seed=1"))
+
+
+def test_a_config_s_own_value_is_ours_to_change_only_between_releases(tmp_path):
+    folder, own = started(tmp_path / "run"), tmp_path / "own.py"
+    stored = folder.description()
+    stored["config"]["generator.layers"] = 3  # As if `:smoke` had said so then.
+    folder.describe(stored)
+    with pytest.raises(UserError, match="generator.layers"):
+        resumed(folder)
+    folder.describe(stored | {"release": "0.1.0"})
+    assert resumed(folder)["generator.layers"] == 3
+    own.write_text("from protodiff_jax.configs.mini_1shot import get_config")
+    folder.describe(stored | {"release": "0.1.0", "name": "own-smoke"})
+    with pytest.raises(UserError, match="generator.layers"):
+        resumed(folder, config=f"{own}:smoke")
+
+
+def test_stage_one_can_be_cut_short_as_far_as_its_checkpoint(tmp_path):
+    folder = started(tmp_path)
+    checkpoints.save(tmp_path / "checkpoints/pretrain", 4, WEIGHTS, {})
+    assert resumed(folder, "--config.pretrain.steps=5")["pretrain.steps"] == 5
+    with pytest.raises(UserError, match="pretrain.steps"):
+        resumed(folder, "--config.pretrain.steps=3")
 
 
 def test_another_sampler_is_sent_to_eval(tmp_path):

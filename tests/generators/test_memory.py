@@ -22,16 +22,16 @@ def head_of(variants, changes=None):
 
 
 def predict(head, params, task, queries):
-    weights = {"params": params} | head.attached.constants(MEMORY)
+    weights = {"params": params} | {"memory": MEMORY}
     return head.score(weights, head.fit(weights, KEY, task), queries)
 
 
 def start(head):
-    return head.init(KEY, TASK, head.attached.constants(MEMORY))
+    return head.init(KEY, TASK, {"memory": MEMORY})
 
 
 def recall(vanilla, means, forgotten=None):
-    return Memory(jnp.asarray(means).reshape(len(means), -1), forgotten).recall(vanilla)
+    return Memory(forgotten=forgotten).holding(means.reshape(len(means), -1)).recall(vanilla)
 
 
 @pytest.mark.parametrize("variants", ["smoke", "paper,smoke"])
@@ -81,7 +81,8 @@ def test_recall_by_hand():
 
 
 def test_a_blend_moves_a_class_part_of_the_way_to_one_other():
-    shifts = np.asarray(Memory(jnp.eye(4)).blend_shifts(KEY, jnp.zeros(500, int), 0, 0.5, 1))
+    memory = Memory(blend=0.5, blend_floor=0, blend_partners=1).holding(jnp.eye(4))
+    shifts = np.asarray(memory.blend_shifts(KEY, jnp.zeros(500, int)))
     np.testing.assert_allclose(shifts.sum(1), 0, atol=1e-6)
     assert ((shifts > 0).sum(1) <= 1).all() and shifts[:, 1:].any(0).all()
     assert -0.5 <= shifts[:, 0].min() < -0.45
@@ -89,7 +90,9 @@ def test_a_blend_moves_a_class_part_of_the_way_to_one_other():
 
 def test_a_whole_blend_puts_a_class_at_the_mean_of_its_partners():
     means = jnp.eye(50)
-    moved = np.asarray(means[0] + Memory(means).blend_shifts(KEY, jnp.zeros(9, int), 1, 1, 4))
+    moved = np.asarray(
+        means[0] + Memory(blend=1).holding(means).blend_shifts(KEY, jnp.zeros(9, int))
+    )
     np.testing.assert_allclose(moved.sum(1), 1, atol=1e-6)
     np.testing.assert_allclose(4 * moved, np.round(4 * moved), atol=1e-6)
     assert moved.min() == 0 and (moved > 0).sum(1).max() == 4
@@ -108,10 +111,10 @@ def test_recall_turns_with_the_feature_space():
 
 
 def test_familiarity_by_hand():
-    memory = Memory(jnp.array([[1.0, 0], [-1, 0]]))
+    memory = Memory(gate=0.4).holding(jnp.array([[1.0, 0], [-1, 0]]))
     for cosine, wanted in ((0.0, 1), (0.3, 0.5), (0.6, 0)):
         vanilla = jnp.array([[[2.0, 0]], [[cosine, (1 - cosine**2) ** 0.5]]])
-        assert memory.familiarity(vanilla, 0.4) == pytest.approx(wanted, abs=1e-5)
+        assert memory.familiarity(vanilla) == pytest.approx(wanted, abs=1e-5)
 
 
 def test_the_gate_leaves_a_task_from_another_domain_to_the_baseline():
@@ -119,7 +122,7 @@ def test_the_gate_leaves_a_task_from_another_domain_to_the_baseline():
     shapes = jax.eval_shape(lambda: start(head))
     params = jax.tree.map(lambda leaf: np.float32(RANDOM.normal(0, 0.3, leaf.shape)), shapes)
     weights = {"params": params, "memory": MEMORY - MEMORY.mean(0)}
-    sample = jax.jit(lambda vanilla: head.attached.sample(KEY, weights, vanilla)[0])
+    sample = jax.jit(lambda vanilla: head.generate(weights, KEY, vanilla)[0])
     familiar = np.eye(12, dtype=np.float32)[:3, None]
     np.testing.assert_array_equal(sample(familiar + 3), familiar + 3)
     assert np.abs(sample(familiar) - familiar).max() > 0.01
