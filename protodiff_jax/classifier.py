@@ -6,15 +6,22 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import (
+    check_consistent_length,
+    check_is_fitted,
+    column_or_1d,
+    validate_data,
+)
 
 from protodiff_jax import older_formats
 from protodiff_jax.buckets import as_path
 from protodiff_jax.data.text import one_spelling
-from protodiff_jax.hub import Embedder
-from protodiff_jax.hub.inputs import list_inputs
+from protodiff_jax.errors import UserError
+from protodiff_jax.files import claim
+from protodiff_jax.hub import DEFAULT_ENCODER, Embedder
+from protodiff_jax.hub.inputs import list_inputs, rereadable
 from protodiff_jax.labelling import saving
 from protodiff_jax.labelling.labeller import Labeller, Name, pool_rows
 from protodiff_jax.labelling.seen import NOTHING, Seen, features_of, see
@@ -89,6 +96,27 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         empty = Labeller(**self.get_params(), feature_names=columns)
         return self._adopt(_announced(empty.learn(support, labels, named, pool)))
 
+    def tune(
+        self, X: Any, y: Any, folder: Name, *, minutes: float = 10, overwrite: bool = False
+    ) -> "FewShotClassifier":
+        """A new classifier, fitted to these images on an encoder that is tuned on them too.
+
+        It writes that encoder to `folder`, as `protodiff tune` does. The new classifier's
+        `tuning_` is a dictionary: the held-out accuracy `before` and `after`, the number of
+        held-out `examples`, and whether the encoder was `tuned`.
+        """
+        from protodiff_jax.labelling.tuning import tune  # It imports all of training.
+
+        if self.workdir is not None:
+            raise UserError("A workdir's encoder cannot be tuned. Give a pretrained encoder.")
+        images, encoder = rereadable(X), self.encoder or DEFAULT_ENCODER
+        check_consistent_length(images, y)
+        outcome = tune(encoder, images, column_or_1d(y), as_path(folder), minutes, overwrite)
+        logger.info("%s", " ".join(outcome.sentences()))
+        fitted = clone(self).set_params(encoder=folder).fit(images, y)
+        fitted.tuning_ = outcome._asdict()
+        return fitted
+
     def add_examples(self, X: Any, y: Any) -> Self:
         """Learns from further examples, of known classes or new ones. The old ones are not needed.
 
@@ -137,7 +165,16 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         saving.save(labeller, file)
 
     def export(self, folder: Name, *, overwrite: bool = False) -> None:
-        """Writes a folder that holds the encoder too, so that `load` needs no network."""
+        """Writes a folder that holds the encoder too, so that `load` needs no network.
+
+        A name that ends in `.onnx` gets one file instead, which needs only ONNX Runtime.
+        """
+        if as_path(folder).suffix.lower() == ".onnx":
+            from protodiff_jax.onnx_export import writing
+
+            claim(folder, overwrite)
+            writing.write(self._fitted(), as_path(folder))
+            return
         labeller, file = self._fitted(), as_path(folder) / saving.IN_FOLDER
         if not overwrite:
             saving.check_replaceable(file)

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 from protodiff_jax.errors import UserError
 
-_LONGEST_SHAPE = 15
+LONGEST_SHAPE = 15
 # The level of every channel around an image that is shown whole.
 PADDING = 128
 
@@ -94,7 +94,7 @@ class Pixels:
 
 def _middle_of_strip(image: Image.Image) -> Image.Image:
     """Resizing a long strip whole could take gigabytes, and only its middle is used."""
-    longest = _LONGEST_SHAPE * min(image.size)
+    longest = LONGEST_SHAPE * min(image.size)
     if max(image.size) <= longest:
         return image
     width, height = min(image.width, longest), min(image.height, longest)

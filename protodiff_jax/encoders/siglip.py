@@ -6,6 +6,7 @@ The logit that a text describes an image is a learnt scale times the cosine of t
 import dataclasses
 
 import einops
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from protodiff_jax.encoders.vit import Parameters, Tokens, Transformer, dense
@@ -20,7 +21,7 @@ class ImageTower(Transformer):
         head, normed = parameters["head"], self.norm(parameters["norm"], tokens)
         probe = einops.repeat(head["probe"], "dim -> dim image 1", image=tokens.shape[1])
         pooled = self.perceptron(head, self.attend(head, probe, normed))
-        return self.summarise(parameters, tokens).at[:, 0].set(pooled[..., 0].T)
+        return jnp.stack([pooled[..., 0].T, self.summarise(parameters, tokens)[:, 1]], axis=1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@ The parts are separate functions, so that one compiled block can serve every dep
 """
 
 import dataclasses
+import functools
 from typing import Any, TypeAlias
 
 import einops
@@ -81,7 +82,29 @@ class Transformer:
 
 def dense(parameters: Parameters, tokens: Tokens) -> Tokens:
     """An affine layer. It multiplies in the precision of its weight, and sums in float32."""
-    weight = parameters["weight"]
-    columns = tokens.reshape(len(tokens), -1).astype(weight.dtype)
-    product = jnp.dot(weight, columns, preferred_element_type=jnp.float32)
-    return (product + parameters["bias"][:, None]).reshape(-1, *tokens.shape[1:])
+    weight, columns = parameters["weight"], tokens.reshape(len(tokens), -1)
+    return (_product(weight, columns) + parameters["bias"][:, None]).reshape(-1, *tokens.shape[1:])
+
+
+_dot = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
+
+
+@jax.custom_vjp
+def _product(weight: Array, columns: Array) -> Array:
+    return _dot(weight, columns.astype(weight.dtype))
+
+
+def _forward(weight: Array, columns: Array) -> tuple[Array, tuple[Array, Array]]:
+    return _product(weight, columns), (weight, columns)
+
+
+def _backward(kept: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    """JAX's own rule multiplies in float32, and a CPU is slow to sum over a matrix's first axis."""
+    weight, columns = kept
+    gradient, columns = gradient.astype(weight.dtype), columns.astype(weight.dtype)
+    turned = jax.lax.optimization_barrier(weight.astype(jnp.float32).T).astype(weight.dtype)
+    of_weight = jnp.einsum("ot,it->oi", gradient, columns, preferred_element_type=jnp.float32)
+    return of_weight.astype(weight.dtype), _dot(turned, gradient)
+
+
+_product.defvjp(_forward, _backward)

@@ -4,10 +4,12 @@ import dataclasses
 import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
+
+from protodiff_jax.data.pixels import Pixels
 
 # Joined encoders' errors partly cancel, so together they weigh more than one does.
 _JOINED = 0.3
@@ -41,6 +43,21 @@ class Readout(NamedTuple):
     weight: float
 
 
+class Network(NamedTuple):
+    """An embedder as a pure function, which JAX can differentiate, or translate for an export.
+
+    Attributes:
+      pixels: how its images are prepared.
+      apply: from weights and a batch of those to the features.
+      patch: a transformer's images have sides that are multiples of this. For others it is 1.
+    """
+
+    pixels: Pixels
+    apply: Callable[[Any, Any], Any]
+    weights: Any
+    patch: int = 1
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Embedder:
     """Turns images into features, whether its weights came from a model hub or a workdir.
@@ -56,6 +73,7 @@ class Embedder:
       readouts: none if its features are all one.
       tuned_on: the `digests`, `sketches` and `origins` of the images whose labels it has learnt,
         as `labelling.seen` makes them. No accuracy, weight or confidence may rest on those.
+      network: if it is one pretrained network, and joins no others.
     """
 
     name: str
@@ -67,6 +85,7 @@ class Embedder:
     width: int = 0
     readouts: tuple[Readout, ...] = ()
     tuned_on: tuple[Mapping[str, np.ndarray], ...] = ()
+    network: Network | None = None
 
 
 def join(parts: Sequence[Embedder]) -> Embedder:
@@ -104,7 +123,8 @@ def join(parts: Sequence[Embedder]) -> Embedder:
 
 def side_by_side(features: Sequence[np.ndarray]) -> np.ndarray:
     """Matrices `[image, dim]` as one, whose rows have length 1 and draw equally on each."""
-    return unit_rows(np.concatenate([unit_rows(part) for part in features], axis=1))
+    xp: Any = features[0].__array_namespace__()  # NumPy, or JAX's.
+    return unit_rows(xp.concat([unit_rows(part) for part in features], axis=1))
 
 
 def unit_rows(vectors: np.ndarray) -> np.ndarray:

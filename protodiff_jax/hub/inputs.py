@@ -53,6 +53,12 @@ def embed_inputs(embedder: Embedder, examples: Any, beside: Embedder | None = No
     return embed_files(embedder, listed, beside, _image)
 
 
+def open_image(example: Any) -> Image.Image:
+    """One of the `rereadable` examples as an RGB image."""
+    source = _image(example)
+    return read_image(source) if isinstance(source, Path) else source
+
+
 def are_images(listed: list[Any]) -> bool:
     """Whether examples are images, and not vectors."""
     return _is_image(listed[0]) or np.ndim(listed[0]) != 1

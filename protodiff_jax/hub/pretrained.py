@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
@@ -17,8 +18,8 @@ from protodiff_jax.cache import Store, files_key
 from protodiff_jax.encoders.resnet import ResNet
 from protodiff_jax.encoders.siglip import ImageTower
 from protodiff_jax.errors import UserError, lookup
-from protodiff_jax.hub import convert, download, resnet12, running
-from protodiff_jax.hub.embedder import Embedder, Readout, TextEncoder, join, unit_rows
+from protodiff_jax.hub import bundles, convert, download, resnet12, running, tuned
+from protodiff_jax.hub.embedder import Embedder, Network, Readout, TextEncoder, join, unit_rows
 from protodiff_jax.hub.names import parse_name, split_name
 from protodiff_jax.runtime import process, sharding
 
@@ -30,7 +31,8 @@ def load_pretrained(name: str | os.PathLike[str]) -> Embedder:
     """A frozen DINOv2, SigLIP, ViT or ResNet, from a name on the Hugging Face Hub or a folder.
 
     `mini-resnet12` and the path of a PyTorch checkpoint give a ResNet-12; see `hub.resnet12`.
-    Names joined by `+` give their features side by side, and `best` is such a name.
+    A folder may be one that `tune` wrote. Names joined by `+` give their features side by side,
+    and `best` is such a name.
 
     Args:
       name: may end in `@SIZE`, the side of the input in pixels; then in `:layers`, which joins
@@ -57,6 +59,13 @@ def pinned_name(name: str | os.PathLike[str]) -> str:
 
 def _load_one(name: str) -> Embedder:
     model, size, ending = parse_name(name)
+    if tuned.is_tuned(model):
+        if size or ending:
+            raise UserError(f"{model} is tuned, and takes no size or option. Leave those out.")
+        folder = Path(model)
+        return tuned.embedder(folder, lambda parts: load_pretrained(bundles.beside(folder, parts)))
+    if Path(model, tuned.UNFINISHED).is_file():
+        raise UserError(f"The tuning in {model} is unfinished. Run the same tune command again.")
     if resnet12.is_named(model):
         if size is not None:
             _check_size(size, 1, 16)
@@ -70,7 +79,8 @@ def _load_one(name: str) -> Embedder:
     config = download.model_settings(model, "config.json")
     with _reading(model):
         network = convert.image_network(config, model)
-        inputs = _inputs(model, config, size, getattr(network, "patch", 1))
+        patch = getattr(network, "patch", 1)
+        inputs = _inputs(model, config, size, patch)
         if readout == "readouts":
             inputs = inputs._replace(pixels=dataclasses.replace(inputs.pixels, whole=True))
         files = download.weight_files(model)
@@ -85,14 +95,17 @@ def _load_one(name: str) -> Embedder:
     read_out = running.READOUTS[readout]
     readouts: tuple[Readout, ...] = ()
     if readout != "readouts":
-        forward = running.image_forward(network, inputs, bfloat16)
         width = read_out([np.ones(shape) for shape in shapes]).size
     elif isinstance(network, ResNet):
         raise UserError(f"{model} is a ResNet, and only a transformer has :readouts. Use :layers.")
     else:
-        forward = running.readouts_forward(network, inputs, bfloat16)
         readouts = running.named_readouts(shapes[-1][-1])
         width = readouts[-1].stop
+    build = running.readouts_forward if readouts else running.image_forward
+    pure = build(network, inputs, functools.partial)
+    if bfloat16 and isinstance(network, ResNet):
+        network = network.clone(dtype=jnp.bfloat16)
+    forward = build(network, inputs, functools.partial(sharding.on_workers, float32=not bfloat16))
     weights = sharding.to_workers(parameters)
     batch = running.batch_size(network, inputs.pixels.size, shapes[-1][-1], bfloat16)
 
@@ -113,6 +126,7 @@ def _load_one(name: str) -> Embedder:
         text=_text_encoder(model, config, digest) if isinstance(network, ImageTower) else None,
         width=width,
         readouts=readouts,
+        network=Network(inputs.pixels, lambda *given: read_out(pure(*given)), weights, patch),
     )
 
 

@@ -1,5 +1,6 @@
 """Trained ResNet-12s: the one that we ship, and the PyTorch checkpoints that researchers share."""
 
+import functools
 import hashlib
 import json
 import os
@@ -18,7 +19,7 @@ from protodiff_jax.encoders.convnets import ResNet12
 from protodiff_jax.errors import UserError
 from protodiff_jax.files import atomic_path, check_format
 from protodiff_jax.hub import checkpoints
-from protodiff_jax.hub.embedder import Embedder
+from protodiff_jax.hub.embedder import Embedder, Network
 from protodiff_jax.runtime import backend, sharding
 
 FORMAT = 1
@@ -91,7 +92,9 @@ def embedder(model: str, size: int | None = None, option: str | None = None) -> 
     pixels = Pixels.stored(data["store_size"], stretch=data.get("stretch", False), **framing)
     view = View(data["image_size"], mean=tuple(data["mean"]), std=tuple(data["std"]))
     widths, flatten, relu = (data[f"encoder.{key}"] for key in ("widths", "flatten", "final_relu"))
-    forward = sharding.on_workers(_features, ResNet12(tuple(widths), flatten, relu), view)
+    module = ResNet12(tuple(widths), flatten, relu)
+    forward = sharding.on_workers(_features, module, view)
+    pure = functools.partial(_features, module.clone(lowering="native"), view)
     variables = sharding.to_workers(trained.variables)
 
     def encode(images: np.ndarray) -> np.ndarray:
@@ -103,7 +106,8 @@ def embedder(model: str, size: int | None = None, option: str | None = None) -> 
 
     name = Path(model).name + (f"@{size}" if size else "") + (f":{option}" if option else "")
     positions = (view.size // 2 ** len(widths)) ** 2 if flatten else 1
-    return Embedder(name, trained.digest, pixels.prepare, encode, width=widths[-1] * positions)
+    width, network = widths[-1] * positions, Network(pixels, pure, variables)
+    return Embedder(name, trained.digest, pixels.prepare, encode, width=width, network=network)
 
 
 def _features(network: ResNet12, view: View, variables: Any, images: jax.Array) -> Any:

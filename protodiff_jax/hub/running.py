@@ -5,7 +5,6 @@ quarters and all of its depth. Each is `[image, 2, dim]`: the class token, or Si
 in the last, and the mean patch token.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,14 +22,15 @@ from protodiff_jax.hub.convert import Inputs
 from protodiff_jax.hub.embedder import Readout, side_by_side
 from protodiff_jax.runtime import backend, sharding
 
-Forward = Callable[[Parameters, Array], Any]
+Forward = Callable[[Parameters, Any], Any]
+# Binds a function's first arguments. `sharding.on_workers` compiles it, and `partial` does not.
+Compiler = Callable[..., Forward]
 
 
-def image_forward(network: ResNet | Transformer, inputs: Inputs, bfloat16: bool) -> Forward:
+def image_forward(network: ResNet | Transformer, inputs: Inputs, compiled: Compiler) -> Forward:
     """From parameters and uint8 images to the layers. One compiled block serves every depth."""
-    compiled = functools.partial(sharding.on_workers, float32=not bfloat16)
     if isinstance(network, ResNet):
-        return compiled(_stages, network.clone(dtype=jnp.bfloat16) if bfloat16 else network, inputs)
+        return compiled(_stages, network, inputs)
     embed = compiled(_embed, network, inputs)
     block, summarise = compiled(network.block), compiled(network.summarise)
     finish = compiled(network.pool) if isinstance(network, ImageTower) else summarise
@@ -47,35 +47,21 @@ def image_forward(network: ResNet | Transformer, inputs: Inputs, bfloat16: bool)
     return forward
 
 
-def readouts_forward(network: Transformer, inputs: Inputs, bfloat16: bool) -> Forward:
-    """`read_pixels`, compiled in parts so that one block serves every depth."""
-    compiled = functools.partial(sharding.on_workers, float32=not bfloat16)
+def readouts_forward(network: Any, inputs: Inputs, compiled: Compiler) -> Forward:
+    """From a transformer's parameters and uint8 images to `encoders.readouts`."""
     embed, block = compiled(_embed, network, inputs), compiled(network.block)
-    return functools.partial(_through, embed, block, compiled(_read_out, network))
+    read = compiled(_read_out, network)
 
+    def forward(parameters: Parameters, pixels: Array) -> Array:
+        ends, blocks = _ends_and_blocks(parameters)
+        wanted = [(len(blocks) * quarter - 1) // 4 for quarter in (1, 2, 3, 4)]
+        tokens, quarters = embed(ends, pixels), []
+        for depth, weights in enumerate(blocks):
+            tokens = block(weights, tokens)
+            quarters += [tokens] * wanted.count(depth)
+        return read(ends, (quarters, pixels))
 
-def read_pixels(
-    network: Transformer, inputs: Inputs, parameters: Parameters, pixels: Array
-) -> Array:
-    """From prepared uint8 images to `encoders.readouts`, as one pure function."""
-    embed, read = functools.partial(_embed, network, inputs), functools.partial(_read_out, network)
-    return _through(embed, network.block, read, parameters, pixels)
-
-
-def _through(
-    embed: Forward,
-    block: Forward,
-    read: Callable[..., Array],
-    parameters: Parameters,
-    pixels: Array,
-) -> Array:
-    ends, blocks = _ends_and_blocks(parameters)
-    wanted = [(len(blocks) * quarter - 1) // 4 for quarter in (1, 2, 3, 4)]
-    tokens, quarters = embed(ends, pixels), []
-    for depth, weights in enumerate(blocks):
-        tokens = block(weights, tokens)
-        quarters += [tokens] * wanted.count(depth)
-    return read(ends, (quarters, pixels))
+    return forward
 
 
 def _read_out(network: Transformer, ends: Parameters, found: tuple[list[Array], Array]) -> Array:
@@ -138,7 +124,7 @@ def several_layers(layers: Sequence[np.ndarray]) -> np.ndarray:
 READOUTS: dict[str, Callable[[Any], np.ndarray]] = {
     "pooled": pooled,
     "layers": several_layers,
-    "readouts": np.asarray,
+    "readouts": lambda features: features,
 }
 # From the tuning sets of benchmarks/accuracy/practitioner_weighing.py.
 _FIXED_WEIGHTS = {"subject": 0.4, "middle": 0.4, "texture": 0.1, "layout": 0.2, "rim": 0.05}

@@ -6,13 +6,10 @@ them. The entry `checksum` is the SHA-256 of the whole file, with zeros in the p
 """
 
 import contextlib
-import filecmp
 import hashlib
-import itertools
 import json
 import logging
 import os
-import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +21,7 @@ import safetensors
 import safetensors.numpy
 
 from protodiff_jax import older_formats
-from protodiff_jax.buckets import absolute, as_path, is_remote, local_copy
+from protodiff_jax.buckets import absolute, as_path, is_remote
 from protodiff_jax.errors import UserError, counted
 from protodiff_jax.files import (
     atomic_path,
@@ -33,8 +30,8 @@ from protodiff_jax.files import (
     holds_something,
     state_path,
 )
-from protodiff_jax.hub import download, pinned_name, resnet12
-from protodiff_jax.hub.names import absolute_name, ending, moved_name, parse_name, split_name
+from protodiff_jax.hub import bundles, pinned_name
+from protodiff_jax.hub.names import absolute_name, moved_name, split_name
 from protodiff_jax.labelling.class_names import Naming
 from protodiff_jax.labelling.evidence import Review, Source
 from protodiff_jax.labelling.labeller import Labeller, Name, trained_methods
@@ -152,10 +149,7 @@ def _beside(file: Path, bundled: list[str]) -> str:
     """The name of the encoders that were exported with a file."""
     if is_remote(file):
         raise UserError(f"{file.parent} holds an encoder. Copy that folder to a disk first.")
-    folder = file.resolve().parent
-    return "+".join(
-        part if parse_name(part)[0] in resnet12.SHIPPED else str(folder / part) for part in bundled
-    )
+    return bundles.beside(file.resolve().parent, bundled)
 
 
 def file_of(path: Name) -> Path:
@@ -245,34 +239,7 @@ def export(labeller: Labeller, file: Path) -> None:
             "folder along with the saved classifier, and give its new place as the workdir."
         )
     parts = split_name(labeller.encoder) if labeller.encoder else []
-    _write(labeller, file, bundled=[_bundle(part, file.parent) for part in parts])
-
-
-def _bundle(part: str, folder: Path) -> str:
-    """Copies an encoder's files into the folder, unless they are there. Returns its new name."""
-    name = parse_name(part)[0]
-    if name in resnet12.SHIPPED:
-        return part
-    short = Path(name if os.path.exists(name) else name.partition("#")[0]).name
-    if resnet12.is_named(name):
-        files = {Path(short): Path(name)}
-    else:
-        files = {Path(short, file.name): file for file in download.model_files(name)}
-    # Other files are never replaced: the classifier that is there needs them until it is, too.
-    for number in itertools.count(1):
-        place = Path("encoders", str(number))
-        present = [each for each in files if (folder / place / each).exists()]
-        if all(_equal_files(files[each], folder / place / each) for each in present):
-            break
-    for each in files.keys() - present:
-        with atomic_path(folder / place / each) as scratch:
-            shutil.copyfile(files[each], scratch)
-    return (place / short).as_posix() + ending(part)
-
-
-def _equal_files(source: Path, target: Path) -> bool:
-    with local_copy(target) as local:
-        return filecmp.cmp(source, local)
+    _write(labeller, file, bundled=[bundles.bundle(part, file.parent) for part in parts])
 
 
 def _write(labeller: Labeller, file: Path, **more: Any) -> None:

@@ -1,11 +1,19 @@
 """What kind of device JAX computes on. The rest of the package asks here, and not JAX."""
 
+from pathlib import Path
+
 import jax
 
 
 def on_cpu() -> bool:
     """Whether there is no accelerator."""
     return jax.default_backend() == "cpu"
+
+
+def has_fast_bfloat16() -> bool:
+    """Whether this is a CPU with x86's instructions for it. Other CPUs are slower in that type."""
+    about = Path("/proc/cpuinfo")
+    return on_cpu() and about.is_file() and b"avx512_bf16" in about.read_bytes()
 
 
 def images_at_once() -> int:

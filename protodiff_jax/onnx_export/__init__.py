@@ -1,0 +1,1 @@
+"""A classifier as one ONNX file: its resizing, its encoders and its weighing of the evidence."""
