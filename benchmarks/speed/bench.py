@@ -17,7 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.speed import pretrained, torch_peers, workloads
+from benchmarks.speed import pretrained, torch_peers, tuning, workloads
 from benchmarks.speed.workloads import CONV4, Steps, Work, configured, seconds
 from protodiff_jax import diffusion
 from protodiff_jax.episodes import EpisodeSpec, index_classes
@@ -120,6 +120,16 @@ class Bench:
         peer = torch_peers.easyfsl_evaluation(features, episodes)
         row = self._race("evaluate", ours, {"EasyFSL": peer})
         yield row | {"episodes_that_differ": _within(np.mean(abs(ours() - peer()) > 1e-3), 0.005)}
+
+    def tune_step(self) -> Iterator[Row]:
+        """The second loss shows that the first update was the same too."""
+        ours, peers = tuning.steps(self.modes)
+        losses = np.array([[work(), work()] for work in (ours, *peers.values())])
+        error = _within(np.abs(losses / losses[0] - 1).max(), 3e-2)
+        yield self._warm_race("tune_step", ours, peers) | {
+            "error": error,
+            "losses": losses.tolist(),
+        }
 
     def encode_dinov2(self) -> Iterator[Row]:
         yield self._encoding("encode_dinov2", pretrained.DINOV2, 24)
@@ -249,7 +259,7 @@ GROUPS: tuple[str, ...] = (
     "costs_shipped",
     "costs_5shot",
 )
-GROUPS += ("resnet12_step", "encode_dinov2", "encode_siglip")
+GROUPS += ("resnet12_step", "encode_dinov2", "encode_siglip", "tune_step")
 
 
 def main() -> None:

@@ -31,7 +31,7 @@ def steps(modes: dict[str, bool]) -> tuple[Work, dict[str, Work]]:
     pixels = coarse.repeat(EFFORTS[0].size // 7, 1).repeat(EFFORTS[0].size // 7, 2)
     labels = np.arange(BATCH) % _WAY
     head = Head.of(embedder.encode(pixels), random.permutation(labels), _WAY)
-    state, rate = tuner.begin(head), tuner.rate / 10
+    state, rate = tuner.begin(head), tuner.rate / 100  # A small step, so that rounding stays small.
 
     def ours() -> float:
         nonlocal state
@@ -52,7 +52,9 @@ class _Peer:
         for name, array in named_tensors(tuner.network.weights).items():
             tensor = torch.tensor(np.asarray(array), requires_grad=name in tuner.start)
             is_rounded = self.bfloat16 and name.startswith("blocks") and tensor.ndim == 2
-            self.tensors[name] = tensor.bfloat16() if is_rounded and name not in tuner.start else tensor
+            self.tensors[name] = (
+                tensor.bfloat16() if is_rounded and name not in tuner.start else tensor
+            )
         tuned = [self.tensors[name] for name in tuner.start]
         self.optimizer = torch.optim.Adam(tuned, rate, fine_tuning.BETAS, fused=True)
         self.loss: Any = torch.compile(self._loss) if compiled else self._loss
@@ -92,7 +94,9 @@ class _Peer:
         return tokens + self._dense(f"{name}/mlp_out", functional.gelu(hidden))
 
     def _dense(self, name: str, tokens: torch.Tensor) -> torch.Tensor:
-        return functional.linear(tokens, self.tensors[f"{name}/weight"], self.tensors[f"{name}/bias"])
+        return functional.linear(
+            tokens, self.tensors[f"{name}/weight"], self.tensors[f"{name}/bias"]
+        )
 
     def _norm(self, name: str, tokens: torch.Tensor) -> torch.Tensor:
         weight, bias = self.tensors[f"{name}/weight"], self.tensors[f"{name}/bias"]

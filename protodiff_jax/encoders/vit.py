@@ -102,7 +102,9 @@ def _backward(kept: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]
     """JAX's own rule multiplies in float32, and a CPU is slow to sum over a matrix's first axis."""
     weight, columns = kept
     gradient, columns = gradient.astype(weight.dtype), columns.astype(weight.dtype)
-    turned = jax.lax.optimization_barrier(weight.astype(jnp.float32).T).astype(weight.dtype)
+    # XLA would fold a plain transposition back into the product, and widen its operands.
+    bits = jax.lax.optimization_barrier(weight.view(f"uint{8 * weight.itemsize}").T.ravel())
+    turned = bits.reshape(weight.shape[::-1]).view(weight.dtype)
     of_weight = jnp.einsum("ot,it->oi", gradient, columns, preferred_element_type=jnp.float32)
     return of_weight.astype(weight.dtype), _dot(turned, gradient)
 
