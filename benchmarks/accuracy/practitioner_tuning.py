@@ -22,7 +22,7 @@ from protodiff_jax import FewShotClassifier
 from protodiff_jax.hub.names import DEFAULT_ENCODER, PLAIN_ENCODER
 from protodiff_jax.runtime import process
 
-SETS = practitioner_sets.REPORTING | practitioner_sets.SHAPES
+SETS = practitioner_sets.REPORTING | {"hand signs": (["hand-signs"], 80)}
 # Grocery has 11 photos of a product, so it keeps three for the test.
 _FEWEST_QUERIES = 3
 
@@ -81,7 +81,7 @@ def main() -> None:
     sets = {name: SETS[name] for name in arguments.sets.split(",")}
     for name, photos in open_sets(arguments.data, sets).items():
         for wanted in map(int, arguments.shots.split(",")):
-            shot, rows = min(wanted, abs(sets[name][1]) - _FEWEST_QUERIES), []
+            shot, rows = min(wanted, sets[name][1] - _FEWEST_QUERIES), []
             for draw, support in enumerate(photos.draws(shot, arguments.draws)):
                 if (key := f"{name}, {shot} shots, draw {draw}") not in done:
                     done[key] = one_draw(photos, support, arguments.minutes)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from protodiff_jax import data
-from protodiff_jax.hub import resnet12
+from protodiff_jax.hub import resnet12, tuned
 from protodiff_jax.hub.names import parse_name, split_name
 from protodiff_jax.models.plan import Plan
 from protodiff_jax.workdir.folder import Record
@@ -53,7 +53,10 @@ def saw_classes(
     known = set(trained_on)
     if plan.pretrained or plan.init:
         name = plan.init or plan.encoder_name
-        resnets = [resnet12.is_named(parse_name(part)[0]) for part in split_name(name)]
+        models = [parse_name(part)[0] for part in split_name(name)]
+        if any(tuned.was_tuned_on(model, split) for model in models):
+            return True
+        resnets = [*map(resnet12.is_named, models)]
         # tieredImageNet's training classes include some of every other subset's test classes.
         other_subset = "tiered" in name.lower() and "tiered" not in dataset.name
         held_out = all(resnets) and split.name != "train" and not other_subset

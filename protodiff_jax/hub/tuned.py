@@ -8,7 +8,7 @@ marks by which the examples are known again. It holds no picture.
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from protodiff_jax.data.dataset import Split
 from protodiff_jax.errors import UserError
 from protodiff_jax.files import atomic_path, check_format
 from protodiff_jax.hub.embedder import Embedder, Readout, join
@@ -39,6 +40,7 @@ class Record(NamedTuple):
       frozen: the parts of the frozen encoder.
       copy: the network whose tensors were tuned, or None.
       readouts: the fields of each `Readout`, with the weight that held-out examples gave it.
+      files: the `digest` of each file that the copy was tuned on, in hexadecimal.
     """
 
     key: str
@@ -46,11 +48,20 @@ class Record(NamedTuple):
     frozen: list[str]
     copy: str | None = None
     readouts: tuple[Readout, ...] = ()
+    files: Sequence[str] = ()
 
 
 def is_tuned(model: str | Path) -> bool:
     """Whether this is a folder that `tune` has finished."""
     return Path(model, FILE).is_file()
+
+
+def was_tuned_on(model: str, split: Split) -> bool:
+    """Whether this is a tuned folder that has learnt the label of any of the split's files."""
+    if not is_tuned(model) or split.digests is None:
+        return False
+    files = set(read(Path(model))[0].files)
+    return any(each.tobytes().hex() in files for each in split.digests)
 
 
 def write(folder: Path, record: Record, tensors: Tensors, marks: Tensors) -> None:

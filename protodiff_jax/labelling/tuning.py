@@ -10,6 +10,7 @@ import dataclasses
 import hashlib
 import logging
 import math
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +21,7 @@ from PIL import Image
 from scipy.special import log_softmax
 from tqdm import tqdm
 
+from protodiff_jax.data.images import digest
 from protodiff_jax.errors import UserError
 from protodiff_jax.hub import Embedder, bundles, load_pretrained, resnet12, tuned
 from protodiff_jax.hub.embedder import Readout
@@ -51,8 +53,9 @@ _FEWEST_EXAMPLES = 56
 _EXAMPLES_A_MINUTE, _EXAMPLES_ALWAYS, _MOST_EXAMPLES = 150, 300, 5000
 # The weights of the frozen classifier and of the tuned copy, until held-out examples speak.
 _FIXED_WEIGHTS = np.array([0.7, 0.5])
-# A gain in the held-out log probability counts from this many times its standard error.
-_SURE = 1.0
+# A gain in the held-out log probability counts from this many times its standard error. It is
+# less than 1 because the copies see only two thirds of the examples, which understates the gain.
+_SURE = 0.5
 # Of the time that is left, this share is planned for steps. The rest encodes and compiles.
 _FOR_STEPS = 0.75
 
@@ -137,7 +140,9 @@ def tune(
         if effort:
             tensors = search.final(effort)
             copy = bundled[0].removesuffix(ending(parts[0])) + search.ending(effort)
-            record = record._replace(copy=copy, readouts=search.readouts(effort, weights))
+            files = [digest(each).hex() for each in examples if isinstance(each, str | os.PathLike)]
+            readouts = search.readouts(effort, weights)
+            record = record._replace(copy=copy, readouts=readouts, files=files)
             marks = {k: getattr(frozen.support, k) for k in ("digests", "sketches", "origins")}
         tuned.write(folder, record, tensors, marks)
         progress.finish()

@@ -75,6 +75,10 @@ def test_tuning_gains_resumes_and_gives_a_folder_that_stands_alone(tune, cli, mo
     log = cli("predict", "--model=model", "--query=support", "--truth=support")[2]
     assert "no accuracy to report" in log
 
+    flags = "--encoder=moved", "--way=2", "--episodes=2", "--method=cosine"
+    tables = [cli("eval", f"--data={data}", *flags)[1] for data in ("support", "new")]
+    assert ["has seen these classes" in each for each in tables] == [True, False]
+
     assert cli("export", "--model=model", "--out=shop")[0] == 0
     shutil.rmtree("moved")
     assert predicted(cli, "--model=shop")[0] == table
