@@ -48,7 +48,8 @@ def main() -> None:
     files, support = np.array(photos.files), next(photos.draws(2, 1))
     alone = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
     with tempfile.TemporaryDirectory() as folder:
-        queries, file = [], Path(folder, "model.onnx")
+        queries: list[Path] = []
+        file = Path(folder, "model.onnx")
         for source in random.permutation(files[~support])[: arguments.photos]:
             image, factor = read_image(source), 2 ** random.uniform(-1, 3)
             queries.append(Path(folder, f"{len(queries)}.jpg"))
