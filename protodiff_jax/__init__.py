@@ -31,7 +31,7 @@ _HOMES = {
     "Generator": "generators.base",
     "Learner": "learners.base",
     "UserError": "errors",
-    "choose": "labelling.choosing",
+    "choose": "labelling.queue",
     "evaluate": "experiments.evaluate",
     "register": "models.registering",
     "train": "experiments.experiment",

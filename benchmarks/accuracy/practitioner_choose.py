@@ -2,8 +2,8 @@
 
     python -m benchmarks.accuracy.practitioner_choose --data=FOLDER [--tables=report,tuning,scale]
 
-A draw is a random four fifths of a set. The chosen images get their true labels, and the default
-classifier labels the others. `scale` needs no data.
+A draw is a random four fifths of a set. The chosen images get their true labels, and `lda` on
+`:layers` labels the others. `scale` needs no data.
 """
 
 import resource
@@ -20,7 +20,7 @@ from benchmarks.accuracy.practitioner_sets import Photos, interval
 from benchmarks.accuracy.practitioner_tasks import print_table
 from protodiff_jax import FewShotClassifier, choose
 from protodiff_jax.hub.embedder import unit_rows
-from protodiff_jax.hub.names import DEFAULT_ENCODER
+from protodiff_jax.hub.names import PLAIN_ENCODER
 from protodiff_jax.imp import clustering
 from protodiff_jax.labelling import choosing
 
@@ -70,7 +70,7 @@ CHOOSERS: dict[str, Chooser] = {
 
 def accuracies(chooser: Chooser, photos: Photos, each: int, draws: int) -> np.ndarray:
     """`[draw, 2]`, in %: over the whole draw, and over the images that were not chosen."""
-    features, random, found = photos.features(DEFAULT_ENCODER), np.random.default_rng(0), []
+    features, random, found = photos.features(PLAIN_ENCODER), np.random.default_rng(0), []
     for _ in range(draws):
         rows = random.permutation(len(features))[: len(features) * 4 // 5]
         pool, labels = features[rows], photos.labels[rows]
@@ -99,7 +99,7 @@ def compare(photos: dict[str, Photos], budgets: tuple[int, ...], draws: int) -> 
 
 
 def scale(examples: int = 100_000, width: int = 1536, classes: int = 100) -> None:
-    """Vectors as wide as the default encoder's. The peak is the process's, so run this alone."""
+    """Vectors as wide as those of `:layers`. The peak is the process's, so run this alone."""
     random = np.random.default_rng(0)
     features = random.standard_normal((examples, width), np.float32)
     for label, centre in enumerate(random.standard_normal((classes, width), np.float32)):

@@ -179,7 +179,7 @@ def constants(open_sets: Opener, draws: int) -> None:
         accuracies = [each.accuracies.mean() for each in found]
         return shot, pull, *accuracies, np.mean(accuracies), np.mean([x.error for x in found])
 
-    rows = (row(shot, pull) for shot in (2, 4) for pull in (1.0, 2.0, 8.0, 1000.0))
+    rows = (row(shot, pull) for shot in (2, 4) for pull in (1.0, 4.0, 16.0, 1000.0))
     print_table(("Shots", "Pull", *photos, "Mean", "ECE"), rows)
 
 

@@ -74,7 +74,7 @@ def _from_files(arguments: argparse.Namespace, path: Path, labelled: bool) -> Co
     from protodiff_jax.hub.features import embed_readable
 
     images = read_images(path)
-    files, features = embed_readable(load_embedder(arguments), images)
+    files, features = embed_readable(load_embedder(arguments), images, compact=True)
     places = (file.parent.relative_to(path).parts if labelled else () for file in files)
     return Collection(features, [*map(str, files)], ["".join(parts[:1]) for parts in places], True)
 

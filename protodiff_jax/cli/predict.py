@@ -3,6 +3,8 @@
 import argparse
 import dataclasses
 import logging
+import math
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -53,9 +55,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--save", "FILE", "keep the classifier, for --model or FewShotClassifier.load"),
         ("--out", "FILE.csv", "where the labels go (default: standard output)"),
         ("--report", "FILE.html", "also write a page in which to check and correct the labels"),
+        ("--sort", "DIR", "also copy the queries into a folder for each class"),
     ):
         add(flag, metavar=metavar, help=meaning, type=user_path)
     add_reader_flags(parser)
+    add(
+        "--accept",
+        type=float,
+        metavar="PRECISION",
+        help="keep the guesses that the support's checks show to be right this often, such as "
+        "0.95, and mark the others for review",
+    )
     add("--no-names", action="store_true", help="make no use of what the classes are called")
     add("--prompt", metavar="TEXT", help='a sentence for the names (default: "a photo of {}.")')
     add(
@@ -88,7 +98,8 @@ def run(arguments: argparse.Namespace) -> None:
         logger.info("%s", note)
     # Standard output carries the table itself when no file does.
     stream = sys.stdout if arguments.out or not queries else sys.stderr
-    notes.append(prediction.verdict(labeller))
+    own = _own_labels(support, queries)
+    notes.append(prediction.verdict(labeller, len(queries) - len(own) if own else math.inf))
     doubted = prediction.suspects(labeller)
     print(notes[-1], *prediction.describe_suspects(doubted), sep="\n", file=stream, flush=True)
     if arguments.save:
@@ -96,13 +107,19 @@ def run(arguments: argparse.Namespace) -> None:
     if not queries:
         return
 
-    answers = _label(labeller, queries, arguments)
+    least, refusal = -math.inf, []
+    if arguments.accept:
+        least, refusal = prediction.accepted(labeller, arguments.accept)
+    answers, kept = _label(labeller, queries, arguments, own, least)
     skipped = len(queries) - len(answers)
     notes.append(
         f"Labelled {len(answers):,} of {counted(len(queries), 'image', ',')}"
         + (f"; {skipped:,} could not be read." if skipped else ".")
     )
     logger.info("%s", notes[-1])
+    if finishing := [*refusal, *_finish(labeller, kept, own, arguments)]:
+        print(*finishing, sep="\n", file=stream)
+        notes += finishing
     tally = None
     if truth:
         tally, lines = prediction.score(answers, truth, labeller, arguments.unknown is not None)
@@ -123,16 +140,26 @@ def run(arguments: argparse.Namespace) -> None:
 def _check_flags(arguments: argparse.Namespace) -> None:
     if not (arguments.support or arguments.classes or arguments.model):
         raise UserError("Say what the classes are, with --support, --classes or --model.")
-    needs_query = not arguments.save or arguments.truth or arguments.out or arguments.report
+    needs_query = not arguments.save or any(
+        vars(arguments)[key] for key in ("truth", "out", "report", "sort", "accept")
+    )
     if needs_query and not arguments.query:
         raise UserError("Give the images to label as --query.")
     if arguments.unknown is not None and not 0 < arguments.unknown < 1:
         raise UserError(f"--unknown is {arguments.unknown}. Give a share between 0 and 1.")
+    if arguments.accept is not None and not 0 < arguments.accept < 1:
+        raise UserError(
+            f"--accept is {arguments.accept}. Give a share between 0 and 1, as in 0.95."
+        )
     if arguments.prompt is not None and (arguments.no_names or "{}" not in arguments.prompt):
         raise UserError('--prompt needs names on, and {} for a name, as in "a photo of {}".')
     read = [vars(arguments)[key] for key in ("support", "classes", "query", "unlabelled", "truth")]
     check_apart(arguments, ("out", "report", "save"), *read)
     claim_outputs(arguments, ("out", "report"), arguments.model)
+    if arguments.sort:
+        from protodiff_jax.labelling.sorting import check_folder
+
+        check_folder(arguments.sort, *read)
 
 
 def _learn_and_save(arguments: argparse.Namespace) -> tuple["Labeller", _Inputs]:
@@ -158,6 +185,8 @@ def _learn(arguments: argparse.Namespace) -> tuple["Labeller", _Inputs]:
     inputs = _read_inputs(arguments, [*map(str, labeller.classes)])
     if inputs.support.labels or inputs.classes or inputs.unlabelled:
         labeller = learn_files(labeller, inputs.support, inputs.classes, inputs.unlabelled)
+    if arguments.unknown is not None:
+        labeller.novelty_limit(arguments.unknown)  # If it refuses, nothing has been written yet.
     return labeller, inputs
 
 
@@ -241,22 +270,72 @@ def _read_truth(arguments: argparse.Namespace, queries: list[Path], classes: set
     return truth
 
 
+def _own_labels(support: "Labelled", queries: list[Path]) -> dict[Path, str]:
+    """The queries that the user has labelled, as examples."""
+    labels = {
+        os.path.realpath(file): label
+        for file, label in support.labels.items()
+        if file not in support.guesses
+    }
+    files = {query: os.path.realpath(query) for query in queries if labels}
+    return {query: labels[file] for query, file in files.items() if file in labels}
+
+
 def _label(
-    labeller: "Labeller", queries: list[Path], arguments: argparse.Namespace
-) -> list["Answer"]:
-    """Writes the table as the answers come."""
+    labeller: "Labeller",
+    queries: list[Path],
+    arguments: argparse.Namespace,
+    own: dict[Path, str],
+    least: float,
+) -> tuple[list["Answer"], dict[Path, str | None]]:
+    """Writes the table as the answers come. Also returns the labels, with None for review."""
     from protodiff_jax.files import write_csv
     from protodiff_jax.labelling import prediction
 
     answers: list[Answer] = []
+    kept: dict[Path, str | None] = {}
+    columns = (*prediction.COLUMNS, "review") if arguments.accept else prediction.COLUMNS
 
     def rows() -> Iterator[tuple[object, ...]]:
         check = bool(arguments.truth or arguments.report)
         for answer in prediction.answers(labeller, queries, arguments.unknown, check):
             answers.append(answer)
-            yield answer.path, answer.label, f"{answer.confidence:.4f}", answer.alternative
+            path, label, confidence, alternative, _ = answer
+            if path in own and (arguments.accept or arguments.sort):  # These are final labels.
+                label, confidence, alternative = own[path], 1.0, ""
+            kept[path] = label if path in own or confidence >= least else None
+            row = path, label, f"{confidence:.4f}", alternative, "" if kept[path] else "yes"
+            yield row[: len(columns)]
         if not answers:
             raise UserError("No query could be read, so nothing was labelled.")
 
-    write_csv(arguments.out, prediction.COLUMNS, rows())
-    return answers
+    write_csv(arguments.out, columns, rows())
+    return answers, kept
+
+
+def _finish(
+    labeller: "Labeller",
+    kept: dict[Path, str | None],
+    own: dict[Path, str],
+    arguments: argparse.Namespace,
+) -> Iterator[str]:
+    """Sorts the images if that was asked for, and says what was accepted and copied."""
+    if arguments.accept:
+        guesses = [label for path, label in kept.items() if path not in own]
+        left = guesses.count(None)
+        yield (
+            f"Accepted {len(guesses) - left:,} of {counted(len(guesses), 'guess', ',')}, and "
+            f"marked {left:,} for review."
+        )
+    if arguments.sort:
+        from protodiff_jax.labelling.sorting import sort_images
+
+        copied, present, elsewhere = sort_images(kept, arguments.sort, map(str, labeller.classes))
+        yield f"Copied {counted(copied, 'image', ',')} into {arguments.sort}."
+        if present:
+            yield f"Not copied: {counted(present, 'image', ',')} already there."
+        if elsewhere:
+            yield (
+                f"Not copied: {counted(elsewhere, 'image', ',')} already there under another "
+                "class. To follow the new labels, sort into an empty folder."
+            )

@@ -26,6 +26,7 @@ from protodiff_jax.runtime import cores
 CHUNK = 128
 # Each may hold a photograph of hundreds of megabytes.
 _MOST_DECODERS = 4
+_MOST_IN_FLOAT32 = 700_000_000
 
 Source = Path | Image.Image
 # From an example to its digest, and to a function that decodes it.
@@ -50,13 +51,23 @@ def embed_files(
     return np.concatenate([features for _, features in chunks])
 
 
-def embed_readable(embedder: Embedder, files: Sequence[Path]) -> tuple[list[Path], np.ndarray]:
-    """Those of the files that can be read, and their features. One at least must be."""
-    chunks = list(stream_files(embedder, files, skip_broken=True))
-    if not chunks:
+def embed_readable(
+    embedder: Embedder, files: Sequence[Path], compact: bool = False
+) -> tuple[list[Path], np.ndarray]:
+    """Those of the files that can be read, and their features. One at least must be.
+
+    If `compact`, the features of a large collection are float16.
+    """
+    readable: list[Path] = []
+    for part, rows in stream_files(embedder, files, skip_broken=True):
+        if not readable:
+            is_large = compact and len(files) * rows[0].nbytes > _MOST_IN_FLOAT32
+            features = np.empty((len(files), rows.shape[1]), np.float16 if is_large else np.float32)
+        features[len(readable) : len(readable) + len(part)] = rows
+        readable += part
+    if not readable:
         raise UserError("No image could be read. Replace the files named above.")
-    readable = [file for part, _ in chunks for file in part]
-    return readable, np.concatenate([features for _, features in chunks])
+    return readable, features[: len(readable)]
 
 
 def stream_files(

@@ -127,7 +127,7 @@ READOUTS: dict[str, Callable[[Any], np.ndarray]] = {
     "readouts": lambda features: features,
 }
 # From the tuning sets of benchmarks/accuracy/practitioner_weighing.py.
-_FIXED_WEIGHTS = {"subject": 0.4, "middle": 0.4, "texture": 0.1, "layout": 0.2, "rim": 0.05}
+_FIXED_WEIGHTS = {"subject": 0.5, "middle": 0.3, "texture": 0.15, "layout": 0.1, "rim": 0.1}
 
 
 def named_readouts(dim: int) -> tuple[Readout, ...]:

@@ -8,68 +8,22 @@ choices are compromises between several groups, so each is looked at again once 
 import heapq
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
 from protodiff_jax.errors import UserError
 from protodiff_jax.hub.embedder import unit_rows
-from protodiff_jax.hub.inputs import are_images, embed_inputs, rereadable
-from protodiff_jax.hub.names import DEFAULT_ENCODER
-from protodiff_jax.labelling.labeller import Name, open_embedder
+from protodiff_jax.labelling.evidence import DIRECTIONAL
 from protodiff_jax.labelling.related import find_copies
-from protodiff_jax.labelling.seen import LOOKS, Seen, features_of, see
+from protodiff_jax.labelling.seen import Seen
 
 MOST_CHOSEN = 10_000
 # Of a larger collection, each round of choices looks at a new sample.
 SAMPLE = 4096
 _CHOICES_A_ROUND = 512
 _REVISIONS = 3
-# With this many features or more, a vector's direction says more than its length.
-_DIRECTIONAL = 32
 # Squared distances below this share of the variance are float32's rounding.
 _RESOLUTION = 1e-5
-
-
-def choose(
-    X: Any,
-    count: int,
-    *,
-    labelled: Any = None,
-    encoder: Name | None = None,
-    workdir: Name | None = None,
-) -> np.ndarray:
-    """The indices of the `count` examples that are most worth labelling, the most useful first.
-
-    `X` holds features or images, in any form that `FewShotClassifier` takes. Copies are passed
-    over, so fewer may come back.
-
-    >>> choose([[0.0], [1.0], [2.0], [50.0], [51.0], [52.0]], 1, labelled=[[1.0]]).tolist()
-    [4]
-
-    Args:
-      labelled: examples that have labels already, in the same form. They need not be in `X`.
-      encoder: a pretrained encoder. Images get the default one if there is no `workdir` either.
-      workdir: a finished training run.
-    """
-    check_count(count)
-    X = features_of(None, X)
-    is_matrix = getattr(X, "ndim", 0) == 2 and np.asarray(X).dtype.kind in "biuf"
-    listed = X if is_matrix else rereadable(X)
-    has_images = not is_matrix and are_images(listed)
-    if has_images and encoder is None and workdir is None:
-        encoder = DEFAULT_ENCODER
-    embedder = open_embedder(encoder, workdir)
-    features = np.asarray(features_of(embedder, listed), np.float32)
-    known = see(embedder, labelled) if labelled is not None and len(labelled) else None
-    for rows in (features, known.features if known else features):
-        if rows.ndim != 2 or rows.shape[1] != features.shape[1] or not np.isfinite(rows).all():
-            raise UserError("Give features as rows of finite numbers, all of one length.")
-
-    def looks(rows: list[int]) -> np.ndarray:
-        return embed_inputs(LOOKS, [listed[row] for row in rows])
-
-    return pick(features, count, known, looks if has_images else None)
 
 
 def check_count(count: int) -> None:
@@ -83,73 +37,96 @@ def pick(
     count: int,
     labelled: Seen | None = None,
     looks: Callable[[list[int]], np.ndarray] | None = None,
+    among: np.ndarray | None = None,
+    weigh: Callable[[np.ndarray], np.ndarray] | None = None,
+    sample: int = SAMPLE,
 ) -> np.ndarray:
     """The first `count` of `most_useful` that are no copies, going by the rows' `looks`."""
     seen = labelled or Seen.of(features[:0])
-    order, start = most_useful(features, seen.features, count), len(seen.features)
-    rows: list[int] = []
-    fresh = np.zeros(0, int)
+    among = np.arange(len(features)) if among is None else among
+    order = most_useful(features, among, seen.features, count, weigh, sample)
+    start = len(seen.features)
+    rows, fresh, copies = np.zeros(0, int), np.zeros(0, int), np.arange(start)
     while len(fresh) < count:
         wanted = max(count - len(fresh), len(rows) // 2, 8)
         more = list(itertools.islice(order, wanted))
         if not more:
             break
-        rows += more
-        seen = seen.then(Seen.of(features[more], looks(more) if looks else None))
-        fresh = np.array(rows)[(find_copies(seen) == np.arange(len(seen.features)))[start:]]
+        rows = np.append(rows, more)
+        seen = seen.then(
+            Seen.of(np.asarray(features[more], np.float32), looks(more) if looks else None)
+        )
+        copies = find_copies(seen, copies)
+        fresh = rows[(copies == np.arange(len(copies)))[start:]]
     return fresh[:count]
 
 
-def most_useful(features: np.ndarray, labelled: np.ndarray, count: int) -> Iterator[int]:
-    """Yields rows of `features`: the best `count`, then others until only repeats are left."""
-    if not len(features):
+def most_useful(
+    features: np.ndarray,
+    among: np.ndarray,
+    labelled: np.ndarray,
+    count: int,
+    weigh: Callable[[np.ndarray], np.ndarray] | None,
+    sample: int,
+) -> Iterator[int]:
+    """Yields some of the rows `among`: the best `count`, then others until only repeats are left.
+
+    `weigh` says, for some rows, how much it matters that each is stood for.
+    """
+    if not len(among):
         return
-    random, left = np.random.default_rng(0), np.ones(len(features), bool)
-    usual = features[random.permutation(len(features))[:SAMPLE]]
+    random, left = np.random.default_rng(0), np.isin(np.arange(len(features)), among)
+    usual = np.asarray(features[random.permutation(len(features))[:sample]], np.float32)
     centre, spread = usual.mean(0), np.sqrt(usual.var(0, dtype=float).sum()) or 1
+    del usual
 
     def points(rows: np.ndarray) -> np.ndarray:
         scaled = (rows - centre) / np.float32(spread)
-        return unit_rows(scaled) if len(centre) >= _DIRECTIONAL else scaled
+        return unit_rows(scaled) if len(centre) >= DIRECTIONAL else scaled
 
-    known = [*points(labelled)]
+    known, planned = [*points(labelled)] if len(labelled) else [], min(count, _CHOICES_A_ROUND)
     while left.any():
-        rows = np.sort(random.permutation(np.flatnonzero(left))[:SAMPLE])
+        rows = np.sort(random.permutation(np.flatnonzero(left))[:sample])
         limit = _CHOICES_A_ROUND if len(rows) < left.sum() else len(rows)
-        sample = points(features[rows])
-        distances = _distances(sample, sample)
+        drawn = points(features[rows])
+        distances = _distances(drawn, drawn)
         nearest = np.full(len(rows), max(distances.max(), 1), np.float32)
-        for start in range(0, len(known), SAMPLE):
-            block = _distances(np.array(known[start : start + SAMPLE]), sample)
+        for start in range(0, len(known), sample):
+            block = _distances(np.array(known[start : start + sample]), drawn)
             nearest = np.minimum(nearest, block.min(0))
-        together = _best_set(distances, nearest, min(count, _CHOICES_A_ROUND)) if left.all() else []
-        orders = (_greedy(distances, nearest, each) for each in (together, range(len(rows))))
+        weights = np.asarray(weigh(rows) + _RESOLUTION if weigh else np.ones(len(rows)), np.float32)
+        together, planned = _best_set(distances, nearest, weights, planned), 0
+        orders = (_greedy(distances, nearest, weights, x) for x in (together, range(len(rows))))
         for index in itertools.islice(itertools.chain(*orders), limit):
-            known.append(sample[index].copy())
+            known.append(drawn[index].copy())
             yield int(rows[index])
         left[rows[nearest <= _RESOLUTION]] = False
 
 
-def _best_set(distances: np.ndarray, nearest: np.ndarray, count: int) -> list[int]:
+def _best_set(
+    distances: np.ndarray, nearest: np.ndarray, weights: np.ndarray, count: int
+) -> list[int]:
     """The greedy choices, each then exchanged for the best of the examples that it stands for."""
-    greedy = _greedy(distances, nearest.copy(), range(len(distances)))
+    greedy = _greedy(distances, nearest.copy(), weights, range(len(distances)))
     chosen = [*itertools.islice(greedy, count)]
     for _, place in itertools.product(range(_REVISIONS), range(len(chosen))):
         others = distances[chosen[:place] + chosen[place + 1 :]].min(0, initial=np.inf)
         without = np.minimum(nearest, others)
         own = np.flatnonzero(distances[chosen[place]] < without)
         if len(own):
-            chosen[place] = int(own[np.minimum(distances[own], without).sum(1).argmin()])
+            chosen[place] = int(own[(np.minimum(distances[own], without) @ weights).argmin()])
     return chosen
 
 
-def _greedy(distances: np.ndarray, nearest: np.ndarray, among: Iterable[int]) -> Iterator[int]:
+def _greedy(
+    distances: np.ndarray, nearest: np.ndarray, weights: np.ndarray, among: Iterable[int]
+) -> Iterator[int]:
     """Updates `nearest` as it goes. Gains only fall, so most need no second look."""
     heap = [(-np.inf, index) for index in sorted(among)]
     while heap:
         _, index = heapq.heappop(heap)
         if nearest[index] > _RESOLUTION:
-            entry = (-float(np.maximum(nearest - distances[index], 0).sum()), index)
+            entry = (-float(np.maximum(nearest - distances[index], 0) @ weights), index)
             if heap and heap[0] < entry:
                 heapq.heappush(heap, entry)
                 continue
@@ -159,7 +136,8 @@ def _greedy(distances: np.ndarray, nearest: np.ndarray, among: Iterable[int]) ->
 
 
 def _distances(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    products = rows @ (-2 * columns.T)
+    products = rows @ columns.T
+    products *= -2
     products += np.square(rows).sum(1)[:, None]
     products += np.square(columns).sum(1)
     return products

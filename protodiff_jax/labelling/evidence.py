@@ -4,6 +4,7 @@ The method `weighed` has `lda` on each read-out, and `mixing` if there is a pool
 is one source. The classes' names are a further source, with any method.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from scipy.special import log_softmax
 
 from protodiff_jax.hub.embedder import Readout
 from protodiff_jax.methods import Fitted, Method, angle, calibration
-from protodiff_jax.methods.weighing import fit_weights
+from protodiff_jax.methods.weighing import fit_weights, sharpening
 from protodiff_jax.models.names import METHODS, WEIGHED
 
 NAMES, POOL = "the names", "the unlabelled images"
@@ -147,7 +148,9 @@ def _weighed(
     sources, held = [source for source, _ in parts], [each for _, each in parts]
     able = unseen & np.all([each.able for each in held], axis=0)
 
-    def every_source(rows: np.ndarray) -> np.ndarray:
+    @functools.lru_cache(1)  # The review mostly asks for the rows that the weights were fitted on.
+    def every_source(*numbers: int) -> np.ndarray:
+        rows = np.array(numbers, int)
         found = np.zeros((len(held) + bool(names), len(rows), task.way), np.float32)
         for place, each in enumerate(held if able[rows].any() else ()):
             found[place, able[rows]] = each.logits(rows[able[rows]])
@@ -161,13 +164,16 @@ def _weighed(
     rows = rows[:: len(rows) * task.way // _MOST_LOGITS + 1]
     if len(rows):
         shares = 1 / np.bincount(groups[rows])[groups[rows]]  # A group is one piece of evidence.
-        weights = fit_weights(every_source(rows), task.support_labels[rows], weights, shares)
+        weights = fit_weights(every_source(*rows), task.support_labels[rows], weights, shares)
 
     def log_chances(rows: np.ndarray) -> np.ndarray:
-        return log_softmax(np.tensordot(weights, every_source(rows), 1), axis=1)
+        return log_softmax(np.tensordot(weights, every_source(*rows), 1), axis=1)
 
+    labels = task.support_labels
+    independent = calibration.originals(labels, groups)
+    final = weights * sharpening(np.bincount(labels, independent)[labels[able & independent]])
     return Weighing(
-        [each._replace(weight=float(weights[place])) for place, each in enumerate(sources)],
+        [each._replace(weight=float(final[place])) for place, each in enumerate(sources)],
         float(weights[-1]) if names else 0.0,
         able,
         log_chances,

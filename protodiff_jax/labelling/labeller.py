@@ -114,17 +114,18 @@ class Labeller:
         labels: Any = (),
         classes: Any = (),
         unlabelled: np.ndarray | None = None,
+        forget: np.ndarray | bool = False,
     ) -> "Labeller":
         """A labeller that has these examples too, and these `classes`, which need no example.
 
         An image that it has already takes the new label, unless that is only a guess. `unlabelled`
-        replaces an earlier pool.
+        replaces an earlier pool. `forget` marks those of its examples that it should do without.
         """
         pool = self.unlabelled if unlabelled is None else unlabelled
         method, embedder = replace(self, fitted_method=None, unlabelled=pool).open()
         certain = self.support.rows(~self.support.guessed)
         taken = ~(support.guessed & related.have_same(support, certain))
-        kept = ~related.have_same(self.support, support.rows(taken))
+        kept = ~(related.have_same(self.support, support.rows(taken)) | forget)
         support = self.support.rows(kept).then(support.rows(taken))
         given = _joined(self.classes[self.labels[kept]], np.asarray(labels)[taken])
         every = np.unique(_joined(given, np.delete(self.classes, self.shown), classes))
@@ -148,6 +149,22 @@ class Labeller:
             fingerprint=embedder.fingerprint if embedder else None,
         )
         return replace(learnt, naming=learnt._read_names(embedder)).refitted()
+
+    def relearn(self, support: Seen, labels: Any) -> "Labeller":
+        """A labeller of just these images. It is quick if this one has most of them already."""
+
+        def keys(seen: Seen, names: Any) -> list[tuple[Any, ...]]:
+            return [
+                *zip(seen.digests.tolist(), seen.roles.tolist(), seen.names, names, strict=True)
+            ]
+
+        old, new = keys(self.support, self.classes[self.labels].tolist()), keys(support, labels)
+        both = {key for key in set(old) & set(new) if key[0]}
+        # A new example displaces old ones that have its pixels, so those are given again with it.
+        again = {key[0] for key in new if key not in both}
+        both = {key for key in both if key[0] not in again}
+        forget, add = (np.array([key not in both for key in each], bool) for each in (old, new))
+        return self.learn(support.rows(add), np.asarray(labels)[add], forget=forget)
 
     def refitted(self) -> "Labeller":
         """The same examples and names, with the sources of evidence fitted to them and weighed."""

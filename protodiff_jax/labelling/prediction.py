@@ -1,5 +1,6 @@
 """From image files to a labeller, a table of labels, a score and a page."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 from protodiff_jax.data.labelled import Labelled
 from protodiff_jax.errors import counted
 from protodiff_jax.hub.features import embed_files, stream_files
-from protodiff_jax.labelling import scoring
+from protodiff_jax.labelling import checks, scoring
 from protodiff_jax.labelling.evidence import NAMES
 from protodiff_jax.labelling.labeller import MOST_NAMED, Labeller, pool_rows
 from protodiff_jax.labelling.page import Card
@@ -89,8 +90,19 @@ def reliance(labeller: Labeller) -> list[str]:
     return [f"Relied on: {', '.join(shares)}."]
 
 
-def verdict(labeller: Labeller) -> str:
-    """How the support fares when held out."""
+def verdict(labeller: Labeller, waiting: float = math.inf) -> str:
+    """How the support fares when held out, or its checks do for so many `waiting` images."""
+    if found := checks.estimate(labeller, waiting):
+        return (
+            f"Estimated accuracy: {found.accuracy:.1f}% ({found.low:.1f} to {found.high:.1f})\n"
+            f"That is a 95% interval, from {counted(found.checks, 'check', ',')}. Four times as "
+            "many would about halve it."
+        )
+    if (labeller.support.roles == CHOSEN).any():
+        return (
+            "Chosen examples are no fair sample, so they give no accuracy. For one, label images "
+            "that are drawn at random: choose --support=LABELS --count=30 --checks=30."
+        )
     review, guesses = labeller.review, int(labeller.support.guessed.sum())
     rough = "the support has no accuracy to report, and confidence is rough."
     if guesses:
@@ -111,6 +123,23 @@ def verdict(labeller: Labeller) -> str:
         return f"With so few unrelated images in a class {rough} Add images that are unlike these."
     kind = "Leave-one-out" if review.one_at_a_time else "Cross-validated"
     return f"{kind} accuracy: {review.accuracy:.1f}% on {review.examples:,} support images."
+
+
+def accepted(labeller: Labeller, precision: float) -> tuple[float, list[str]]:
+    """The confidence from which guesses are accepted, and a sentence if none can be."""
+    least, needed = checks.acceptance(labeller, precision)
+    if least < math.inf:
+        return least, []
+    count, right = len(checks.outcomes(labeller)[0]), f"right {100 * precision:g}% of the time"
+    if needed is None:
+        return least, [
+            f"The checks show no guesses to be {right}. Label more images, or accept less."
+        ]
+    return least, [
+        f"To show that guesses are {right}, about {needed:,} checks are needed, and there are "
+        f"{count:,}. Add some: choose --support=LABELS --count={needed - count} "
+        f"--checks={needed - count}."
+    ]
 
 
 def suspects(labeller: Labeller) -> dict[Path, str]:

@@ -20,6 +20,7 @@ from protodiff_jax.labelling import overlap
 from protodiff_jax.labelling.seen import LEVELS, SIDE, Seen
 
 Pair = tuple[int, int]
+_NONE = np.zeros(0, int)
 
 # Two thumbnails are of one image if they differ by less than this share of their own contrast, by
 # less than this many levels at every pixel, and by much less than the images at hand usually do.
@@ -58,24 +59,28 @@ def have_copies(examples: Seen, others: Seen) -> np.ndarray:
     return _marked(len(examples.features), _copies(examples, others))
 
 
-def find_copies(examples: Seen, *known: np.ndarray) -> np.ndarray:
+def find_copies(examples: Seen, known: np.ndarray = _NONE) -> np.ndarray:
     """For each example, the number of the first that it is a copy of, or else its own.
 
-    Examples that have the same number in a `known` array are copies too. It may stop short.
+    `known` has what was found before for the first examples, which are not compared again.
     """
-    return _grouped(len(examples.features), _copies(examples, examples), known)
+    count, start = len(examples.features), len(known)
+    pairs = _copies(examples.rows(np.arange(start, count)), examples)
+    return _grouped(count, ((start + row, other) for row, other in pairs), [known])
 
 
-def find_relatives(examples: Seen, labels: np.ndarray, *known: np.ndarray) -> np.ndarray:
+def find_relatives(
+    examples: Seen, labels: np.ndarray, copies: np.ndarray, known: np.ndarray = _NONE
+) -> np.ndarray:
     """As `find_copies`, for relatives. Only those in one class could vouch for each other."""
     pairs = list(_equal(examples.origins.tolist(), examples.origins.tolist()))
-    for label in np.unique(labels):
+    for label in np.unique(labels[len(known) :]):
         members, others = np.flatnonzero(labels == label), np.flatnonzero(labels != label)
         others = others[:: len(others) // _MOST_COMPARED + 1]
         for rows in np.array_split(members, len(members) // _MOST_COMPARED + 1):
             if len(rows) > 1:
-                pairs += _relatives(examples, rows, others)
-    return _grouped(len(labels), pairs, known)
+                pairs += _relatives(examples, rows, others, len(known))
+    return _grouped(len(labels), pairs, [copies, known])
 
 
 def _marked(count: int, pairs: Iterable[Pair]) -> np.ndarray:
@@ -99,8 +104,8 @@ def _first_with_each(numbers: np.ndarray) -> np.ndarray:
 
 
 def _equal(keys: Iterable[Any], others: Iterable[Any]) -> Iterator[Pair]:
-    """Pairs each key with one of the others that equals it. An empty key equals none."""
-    places = {key: place for place, key in enumerate(others) if key}
+    """Pairs each key with the first of the others that equals it. An empty key equals none."""
+    places = {key: place for place, key in reversed([*enumerate(others)]) if key}
     return ((row, places[key]) for row, key in enumerate(keys) if key in places)
 
 
@@ -171,8 +176,11 @@ def _brightness(thumbnails: np.ndarray) -> np.ndarray:
     return levels - levels.mean(1, keepdims=True)
 
 
-def _relatives(examples: Seen, rows: np.ndarray, others: np.ndarray) -> Iterator[Pair]:
-    """The related pairs among some `rows` of one class. `others` are of other classes."""
+def _relatives(examples: Seen, rows: np.ndarray, others: np.ndarray, start: int) -> Iterator[Pair]:
+    """The related pairs among some `rows` of one class. `others` are of other classes.
+
+    The thumbnails of the examples before `start` have been tried on each other already.
+    """
     centre = examples.features[rows].mean(0, dtype=float)
     points = examples.features[rows] - centre
     distances = _gaps(points, points) ** 2
@@ -183,7 +191,7 @@ def _relatives(examples: Seen, rows: np.ndarray, others: np.ndarray) -> Iterator
     if not examples.thumbnails.size:
         return
     to_others = _gaps(points.astype(np.float32), examples.features[others] - np.float32(centre))
-    for place in np.flatnonzero(examples.thumbnails[rows].any(axis=1)):
+    for place in np.flatnonzero(examples.thumbnails[rows].any(axis=1) & (rows >= start)):
         classmates = rows[np.argsort(distances[place])[:-1][:_CLASSMATES]]
         strangers = others[np.argsort(to_others[place])[:_OTHERS]]
         candidates = examples.thumbnails[np.concatenate([classmates, strangers])]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from protodiff_jax.data.folders import order_classes
 from protodiff_jax.data.images import digest
 from protodiff_jax.errors import counted
+from protodiff_jax.labelling.checks import interval
 
 _LISTED = 5
 # How many classes a confusion matrix shows.
@@ -42,23 +43,11 @@ def match_truth(
     return Truth(found, len(guesses), len(labels.keys() - files.values()))
 
 
-def interval(right: int, count: int) -> tuple[float, float]:
-    """Wilson's 95% interval for an accuracy, in %.
-
-    >>> [round(end, 1) for end in interval(8, 10)]
-    [49.0, 94.3]
-    """
-    from scipy.stats import binomtest  # It is slow to import, and only --truth needs it.
-
-    low, high = binomtest(right, count).proportion_ci(method="wilson")
-    return float(100 * low), float(100 * high)
-
-
 def describe(tally: Tally, classes: Collection[str], left_out: int) -> list[str]:
     """Sentences on the accuracy, and on where it is lost. It leaves out so many of the truth's."""
     count, sizes = tally.total(), Counter(true for true, _ in tally.elements())
     right = sum(tally[name, name] for name in sizes)
-    low, high = interval(right, count)
+    low, high = interval(right / count, count)
     headline = (
         f"Accuracy: {100 * right / count:.1f}% on {counted(count, 'image', ',')} "
         f"(95% interval {low:.1f} to {high:.1f})"

@@ -67,7 +67,7 @@ class Method:
         """`score` in batches of one shape, so that a query's answer is the same in any company."""
         score = self.score if self.in_numpy else functools.partial(_compiled_score, self)
         batches = []
-        for start in range(0, len(queries), _QUERY_BATCH):
+        for start in range(0, max(len(queries), 1), _QUERY_BATCH):
             with np.errstate(all="ignore"):
                 logits = score(fitted, _pad(queries[start : start + _QUERY_BATCH], _QUERY_BATCH))
             batches.append(np.asarray(logits, float))
@@ -99,6 +99,8 @@ def _bucket(count: int) -> int:
 
 
 def _pad(rows: Any, count: int) -> Any:
+    if len(rows) == count:
+        return rows
     return np.concatenate([rows, np.zeros((count - len(rows), *rows.shape[1:]), rows.dtype)])
 
 

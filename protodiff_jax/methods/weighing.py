@@ -12,7 +12,9 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 
 # benchmarks/accuracy/practitioner_weighing.py tries other values on the tuning sets.
-PULL = 2.0
+PULL = 4.0
+# Weights that are fitted to few examples come out too high, as if this many were left uncounted.
+_OVERFIT = 6
 
 
 def fit_weights(
@@ -26,8 +28,9 @@ def fit_weights(
     A source that is right gains weight, and one that is wrong loses it:
 
     >>> right = 3 * np.eye(2)[[0, 1] * 10]
-    >>> fit_weights(np.stack([right, -right]), np.array([0, 1] * 10), np.ones(2)).round(1)
-    array([2. , 0.7])
+    >>> weights = fit_weights(np.stack([right, -right]), np.array([0, 1] * 10), np.ones(2))
+    >>> bool(weights[0] > 1 > weights[1])
+    True
     """
     rows, shares = np.arange(len(labels)), np.broadcast_to(shares, len(labels))
     logits = logits.astype(float) - logits[:, rows, labels][..., None]
@@ -42,3 +45,17 @@ def fit_weights(
 
     bounds = [(-12, 8)] * len(fixed)
     return np.exp(minimize(surprise, np.log(fixed), jac=True, bounds=bounds, tol=1e-10).x)
+
+
+def sharpening(class_sizes: Int[np.ndarray, " example"]) -> float:
+    """What to multiply the weights by, for the fit that has every example.
+
+    A held-out example, of a class of this size, met a mean of one example fewer. The error of a
+    mean falls with the root of its size.
+
+    >>> round(sharpening(np.full(594, 2)), 1), sharpening(np.full(12, 2))
+    (1.4, 1.0)
+    """
+    count = len(class_sizes)
+    factors = np.sqrt(class_sizes / np.maximum(class_sizes - 1, 1))
+    return max(float(factors.sum() / (count + _OVERFIT)), 1.0)

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from protodiff_jax import UserError
+from protodiff_jax import UserError, choose
 from protodiff_jax.labelling import choosing
-from protodiff_jax.labelling.choosing import choose
 from protodiff_jax.labelling.related import find_copies
 from protodiff_jax.labelling.seen import LOOKS, Seen
 from tests.tiny_models import noise
@@ -39,9 +38,8 @@ def test_every_group_gets_a_label_and_it_goes_on_from_those_that_have_one():
 
 
 def test_a_large_collection_is_sampled_in_rounds_and_repeats_are_passed_over(monkeypatch):
-    monkeypatch.setattr(choosing, "SAMPLE", 100)
     monkeypatch.setattr(choosing, "_CHOICES_A_ROUND", 30)
-    order = choose(np.tile(FEATURES, (3, 1)), 500) % 200
+    order = choosing.pick(np.tile(FEATURES, (3, 1)), 500, sample=100) % 200
     assert sorted(order) == [*range(200)]
     assert len(set(GROUPS[order[:8]])) == 8
 
@@ -73,8 +71,8 @@ def test_a_faint_picture_is_known_after_jpeg_and_told_from_its_like(tmp_path):
 def test_the_command_chooses_among_images_or_their_features(cli, predict, encoder):
     def chosen(*flags):
         status, printed, _ = cli("choose", *flags)
-        assert (status, printed.splitlines()[0]) == (0, "path,label")
-        return [line.removesuffix(",") for line in printed.splitlines()[1:]]
+        assert (status, printed.splitlines()[0]) == (0, "path,label,check")
+        return [line.removesuffix(",,") for line in printed.splitlines()[1:]]
 
     images = (f"--encoder={encoder}", "--data=new")
     first = chosen(*images, "--count=3")
