@@ -69,7 +69,7 @@ def one_run(images: Seen, labels: np.ndarray) -> dict[str, float]:
     review = person.labeller.review
     found |= {"queue": person.accuracy(), "held out": review.accuracy if review else np.nan}
     for count, more in zip(CHECKS, np.diff(CHECKS, prepend=0), strict=True):
-        person.label(queue.draw_checks(len(labels), person.waiting, more), CHECK)
+        person.label(queue.draw_checks(len(labels), person.waiting, int(more)), CHECK)
         (right, confidence), estimate = (
             person.guesses(),
             checks.estimate(person.labeller, len(person.waiting)),

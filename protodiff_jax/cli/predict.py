@@ -107,9 +107,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not queries:
         return
 
-    least, refusal = -math.inf, []
-    if arguments.accept:
-        least, refusal = prediction.accepted(labeller, arguments.accept)
+    least, refusal = prediction.accepted(labeller, arguments.accept)
     answers, kept = _label(labeller, queries, arguments, own, least)
     skipped = len(queries) - len(answers)
     notes.append(

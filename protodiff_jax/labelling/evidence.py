@@ -123,9 +123,7 @@ def _plan(readouts: Sequence[Readout], support: np.ndarray) -> list[Source]:
     sources, whole = [], Readout("the examples", 0, support.shape[1], 1.0)
     for name, start, stop, weight in readouts or [whole]:
         if stop - start >= DIRECTIONAL and support[:, start:stop].min() >= 0:
-            sources.append(
-                Source(f"angles to {name}", start, stop, weight * ANGLE_SHARE, "angle", {})
-            )
+            sources.append(Source(name, start, stop, weight * ANGLE_SHARE, "angle", {}))
             weight *= 1 - ANGLE_SHARE
         sources.append(Source(name, start, stop, weight, "lda", {}))
     return sources

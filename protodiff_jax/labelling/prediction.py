@@ -1,7 +1,7 @@
 """From image files to a labeller, a table of labels, a score and a page."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -80,14 +80,15 @@ def summary(labeller: Labeller) -> str:
 
 def reliance(labeller: Labeller) -> list[str]:
     """A line on each source's share of the weights, if there are several."""
-    weights = [(source.weight, source.name) for source in labeller.sources]
+    weights: dict[str, float] = defaultdict(float)
+    for source in labeller.sources:
+        weights[source.name] += source.weight
     if weights and labeller.naming:
-        weights.append((labeller.naming.weight, NAMES))
+        weights[NAMES] = labeller.naming.weight
     if len(weights) < 2:
         return []
-    total = sum(weight for weight, _ in weights)
-    shares = [f"{name} {weight / total:.0%}" for weight, name in sorted(weights, reverse=True)]
-    return [f"Relied on: {', '.join(shares)}."]
+    total, ranked = sum(weights.values()), sorted(weights, key=weights.__getitem__, reverse=True)
+    return [f"Relied on: {', '.join(f'{name} {weights[name] / total:.0%}' for name in ranked)}."]
 
 
 def verdict(labeller: Labeller, waiting: float = math.inf) -> str:
@@ -125,8 +126,10 @@ def verdict(labeller: Labeller, waiting: float = math.inf) -> str:
     return f"{kind} accuracy: {review.accuracy:.1f}% on {review.examples:,} support images."
 
 
-def accepted(labeller: Labeller, precision: float) -> tuple[float, list[str]]:
+def accepted(labeller: Labeller, precision: float | None) -> tuple[float, list[str]]:
     """The confidence from which guesses are accepted, and a sentence if none can be."""
+    if precision is None:
+        return -math.inf, []
     least, needed = checks.acceptance(labeller, precision)
     if least < math.inf:
         return least, []

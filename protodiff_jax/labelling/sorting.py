@@ -46,8 +46,8 @@ def sort_images(labels: Mapping[Path, str | None], folder: Path, classes: Iterab
     names = folder_names([*classes, *filter(None, labels.values())])
     places: dict[bytes, set[str]] = defaultdict(set)
     for inner in subfolders(folder) if folder.is_dir() else ():
-        for file in walk_images(inner):
-            places[digest(file)].add(inner.name)
+        for sorted_file in walk_images(inner):
+            places[digest(sorted_file)].add(inner.name)
     copied = present = 0
     for file, label in labels.items():
         name, found = FOR_REVIEW if label is None else names[label], places[digest(file)]

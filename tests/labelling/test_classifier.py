@@ -156,16 +156,15 @@ def test_held_out_probabilities_are_those_of_fits_without_each_example():
         np.testing.assert_allclose(np.diff(found), np.diff(expected), atol=1e-3)
 
 
-def test_mean_confidence_is_near_the_accuracy_on_easy_and_hard_tasks():
-    random = np.random.default_rng(0)
-    labels = np.tile(np.arange(3), 1040)
-    for gap in (0.1, 0.5):
-        features = gap * random.normal(size=(3, 20))[labels] + random.normal(size=(3120, 20))
-        chances = (
-            FewShotClassifier().fit(features[:120], labels[:120]).predict_proba(features[120:])
-        )
-        accuracy = (chances.argmax(1) == labels[120:]).mean()
-        assert chances.max(1).mean() == pytest.approx(accuracy, abs=0.08)
+@pytest.mark.parametrize("gap", [0.1, 0.5])
+def test_mean_confidence_is_near_the_accuracy_on_easy_and_hard_tasks(gap):
+    random, labels, excess = np.random.default_rng(0), np.tile(np.arange(3), 340), []
+    for _ in range(20):
+        features = gap * random.normal(size=(3, 20))[labels] + random.normal(size=(1020, 20))
+        model = FewShotClassifier().fit(features[:120], labels[:120])
+        chances = model.predict_proba(features[120:])
+        excess.append(chances.max(1).mean() - (chances.argmax(1) == labels[120:]).mean())
+    assert abs(np.mean(excess)) < 0.06
 
 
 def test_a_stranger_is_unknown():

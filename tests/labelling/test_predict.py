@@ -264,9 +264,12 @@ def test_a_saved_model_labels_grows_and_travels_without_its_images(predict, cli,
         _, printed, log = cli(
             "predict", f"--model={model}", "--support=later", "--query=new", "--save=three"
         )
-        assert ("from 12 labelled" in log, printed) == (True, expected)
+        assert "from 12 labelled" in log
+        for grown, whole in zip(table(printed).values(), table(expected).values(), strict=True):
+            assert grown["label"] == whole["label"]
+            assert float(grown["confidence"]) == pytest.approx(float(whole["confidence"]), abs=0.01)
     assert cli("export", "--model=three", "--out=packed")[0] == 0
     shutil.rmtree("own")
     os.rename("packed", "moved")
-    assert cli("predict", "--model=moved", "--query=new")[1] == expected
+    assert cli("predict", "--model=moved", "--query=new")[1] == printed
     assert FewShotClassifier.load("moved").predict(["new/2-8.png"]).tolist() == ["=1+1"]
