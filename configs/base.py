@@ -79,7 +79,7 @@ def get_config() -> ConfigDict:
         crop_size=0,  # the side of the random crops; 0 for data.image_size
         final_crop_size=0,  # their side in the `cooldown` share of the steps; 0 for the same
         cosine_scale=0.0,  # if positive, the head is this times a cosine, and else linear
-        rotation=0.0,  # the weight of a loss for telling how far an image was turned
+        dense=False,  # classify each position of the last map, and not their average
     )
     # Stage 2: episodes.
     config.episodic = _optimization(

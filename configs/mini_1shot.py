@@ -37,7 +37,17 @@ def narrow(config: ConfigDict) -> None:
     base.small_generator(config)
 
 
+def full(config: ConfigDict) -> None:
+    """The paper's ResNet-12, as a CPU can train it. Its stage 1 ships as `mini-resnet12-full`."""
+    narrow(config)
+    config.data.image_size = 80
+    config.encoder.widths = (64, 128, 256, 512)
+    config.pretrain.update(steps=14_000, batch=256, final_crop_size=64, dense=True)
+    config.pretrain.update(schedule="cooldown", warmup=0.01, validate_every=1000)
+
+
 VARIANTS = {
+    "full": full,
     "narrow": narrow,
     "paper": base.paper,
     "paper_episodes": base.paper_stage_two,

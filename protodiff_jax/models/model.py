@@ -60,6 +60,15 @@ class Encoder:
             return self
         return dataclasses.replace(self, view=dataclasses.replace(self.view, size=size))
 
+    def unpooled(self) -> "Encoder":
+        """The same network, giving each position's features end to end and not their average."""
+        if getattr(self.network, "flatten", True):
+            raise UserError(
+                "config.pretrain.dense needs an encoder that averages its positions. Unset it, "
+                "or take conv4 or resnet12 with config.encoder.flatten=false."
+            )
+        return dataclasses.replace(self, network=self.network.clone(flatten=True))
+
     def inputs(self, examples: Array, keys: PRNGKeyArray | None = None) -> Array:
         """Stored examples as the network's inputs, augmented if each has a key."""
         if self.view is None:

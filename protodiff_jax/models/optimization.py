@@ -72,7 +72,7 @@ class Pretraining(Optimization):
     crop_size: int
     final_crop_size: int
     cosine_scale: float
-    rotation: float
+    dense: bool
 
 
 @dataclass(frozen=True)

@@ -20,16 +20,20 @@ from protodiff_jax.whitening import whiten
 
 
 class ClassifierHead(nn.Module):
-    """Stage 1's head: linear, or `cosine_scale` times a cosine. Each slot has its own."""
+    """Stage 1's head: linear, or `cosine_scale` times a cosine. Each slot has its own.
+
+    Where an example has features for several positions, each position is a row of the result.
+    """
 
     classes: int
     slots: int
+    dim: int
     cosine_scale: float
 
     @nn.compact
-    def __call__(self, features: Array) -> Float[Array, "example slot classes"]:
-        features = features.reshape(len(features), self.slots, -1)
-        dim = features.shape[-1]
+    def __call__(self, features: Array) -> Float[Array, "row slot classes"]:
+        dim = self.dim
+        features = features.reshape(-1, self.slots, dim)
         start = nn.initializers.normal(dim**-0.5)
         weights = self.param("weights", start, (self.slots, self.classes, dim))
         if self.cosine_scale:
@@ -45,8 +49,10 @@ def classifier_loss(encoder: Encoder, head: ClassifierHead) -> Loss:
         keys = jax.random.wrap_key_data(batch.keys)
         inputs = encoder.inputs(batch.inputs, keys)
         features, statistics = encoder.train(keys[0], params["encoder"], statistics, inputs)
-        logits: Any = head.apply({"params": params["classifier"]}, features)
-        value, metrics = classification_loss(merge_tasks(logits), batch.labels.repeat(head.slots))
+        scores: Any = head.apply({"params": params["classifier"]}, features)
+        logits = merge_tasks(scores)
+        labels = batch.labels.repeat(len(logits) // len(features))
+        value, metrics = classification_loss(logits, labels)
         return value, (statistics, metrics)
 
     return loss

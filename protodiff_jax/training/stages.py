@@ -88,13 +88,18 @@ def stage_one(plan: Plan, train: Pool, validation: Validation, batch: int) -> St
     """A classifier of all the training classes, validated as Classifier-Baseline."""
     settings, (encoder_key, head_key, batch_key) = plan.pretrain, _keys(plan, 1)
     encoder = plan.encoder.at_size(settings.crop_size)
-    head = ClassifierHead(len(train.split.classes), encoder.slots, settings.cosine_scale)
     example: Any = np.asarray(train.values[:1])
+
+    def first_features(key: PRNGKeyArray) -> Array:
+        return encoder.apply(*encoder.init(key, example), encoder.inputs(example))
+
+    width = jax.eval_shape(first_features, encoder_key).shape[1]
+    classes, slots = len(train.split.classes), encoder.slots
+    head = ClassifierHead(classes, slots, width // slots, settings.cosine_scale)
 
     def start(encoder_key: PRNGKeyArray, head_key: PRNGKeyArray) -> tuple[Tree, Tree]:
         params, statistics = encoder.init(encoder_key, example)
-        features = encoder.apply(params, statistics, encoder.inputs(example))
-        classifier = head.init(head_key, features)["params"]
+        classifier = head.init(head_key, jnp.ones((1, width)))["params"]
         return {"encoder": params, "classifier": classifier}, statistics
 
     def validate(weights: Weights) -> float:
@@ -106,9 +111,10 @@ def stage_one(plan: Plan, train: Pool, validation: Validation, batch: int) -> St
     def load(step: int) -> Any:
         return loader.load(rows(step))
 
-    losses = {0: classifier_loss(encoder, head)}
+    trained = encoder.unpooled() if settings.dense else encoder
+    losses = {0: classifier_loss(trained, head)}
     if size := settings.final_crop_size:
-        losses[settings.cooldown_start] = classifier_loss(encoder.at_size(size), head)
+        losses[settings.cooldown_start] = classifier_loss(trained.at_size(size), head)
     first = Partial(start, encoder_key, head_key)
     return _stage(STAGE_ONE, settings, first, losses, loader, load, validate)
 
