@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
     collection = load(arguments, labelled=False)
     check_showable(collection, arguments)
     features, paths, _, has_images, read = collection
-    support = _read_support(arguments, paths)
+    support, old_checks = _read_support(arguments, paths)
     labeller, known = _learn(arguments, collection, support)
     done = {os.path.realpath(file) for file in support}
     waiting = np.flatnonzero([not done or os.path.realpath(path) not in done for path in paths])
@@ -96,23 +96,27 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.report:
         from protodiff_jax.labelling.page import Card, write_page
 
-        cards = [Card(*pair) for pair in support.items()] + [Card(row[0]) for row in table]
+        cards = [Card(file, label, check=file in old_checks) for file, label in support.items()]
+        cards += [Card(path, check=bool(check)) for path, _, check in table]
         write_page(
             arguments.report, "Images to label", notes, cards, queue="Most useful", read=read
         )
 
 
-def _read_support(arguments: argparse.Namespace, paths: list[str]) -> dict[Path, str]:
-    """The user's own labels. An image that has only a guess can still be chosen."""
+def _read_support(
+    arguments: argparse.Namespace, paths: list[str]
+) -> tuple[dict[Path, str], frozenset[Path]]:
+    """The user's own labels, and the checks. An image that has only a guess can still be chosen."""
     from protodiff_jax.data.labelled import read_labelled
 
     if not arguments.support:
-        return {}
+        return {}, frozenset()
     near, column = [user_path(arguments.data)], arguments.label_column
     listed = read_labelled(
         arguments.support, arguments.nested, near=near, present=set(paths), label_column=column
     )
-    return {file: label for file, label in listed.labels.items() if file not in listed.guesses}
+    own = {file: label for file, label in listed.labels.items() if file not in listed.guesses}
+    return own, listed.checks
 
 
 def _learn(

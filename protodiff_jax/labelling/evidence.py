@@ -109,10 +109,11 @@ def weigh(
         support = support._replace(task=task._replace(unlabelled_prior=prior))
     pooling = _PARTS["mixing"] if method.name == WEIGHED else method
     pool, held_out = _fit(Source(POOL, 0, width, 1.0, pooling.name, {}), pooling, support)
-    # It has a notice if the pool is unlike the support, and only it makes up for that.
+    # It has a notice if the pool is unlike the support, and only it makes up for that. The
+    # support's own examples then say nothing of the queries.
     if pooling.notices(pool.fitted):
-        return _weighed([(pool, held_out)], support._replace(unseen=support.unseen & False), None)
-    if method.name != WEIGHED:
+        held_out = held_out._replace(able=np.zeros_like(held_out.able), cut_short=False)
+    if method.name != WEIGHED or pooling.notices(pool.fitted):
         return _weighed([(pool, held_out)], support, names)
     total = sum(source.weight for source, _ in plain)
     parts = [(each._replace(weight=each.weight * (1 - POOL_SHARE)), held) for each, held in plain]

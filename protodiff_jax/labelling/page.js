@@ -73,12 +73,17 @@ function accept(numbers) {
 function save() {
   // A spreadsheet would run a cell that starts with one of these signs.
   const cell = (text) => `"${text.replace(/^(?='*[=+@-])/, "'").replaceAll('"', '""')}"`;
-  const rows = numbersWhere((_, number) => labelOf(number)).map(
-    (number) => `${cell(items[number].path)},${cell(labelOf(number))}\n`,
-  );
+  // The column `check` tells `predict` that these images were chosen, and which were not.
+  const chosen = items.some((item) => item.check !== null);
+  const header = chosen ? "path,label,check\n" : "path,label\n";
+  const rows = numbersWhere((_, number) => labelOf(number)).map((number) => {
+    const cells = [cell(items[number].path), cell(labelOf(number))];
+    if (chosen) cells.push(items[number].check ? "yes" : "");
+    return `${cells.join(",")}\n`;
+  });
   // Excel reads accents only after a byte-order mark.
   const mark = rows.some((row) => /[^\0-\x7f]/.test(row)) ? "\ufeff" : "";
-  const href = URL.createObjectURL(new Blob([mark, "path,label\n", ...rows], { type: "text/csv" }));
+  const href = URL.createObjectURL(new Blob([mark, header, ...rows], { type: "text/csv" }));
   element("a", { href, download: "labels.csv" }).click();
 }
 

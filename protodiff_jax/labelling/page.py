@@ -40,6 +40,7 @@ class Card(NamedTuple):
       group: the heading that it stands under, if it has no label.
       truth: its true label, if that is known.
       typical: it is its group's most typical image.
+      check: whether it was drawn at random, and not chosen. None if it was neither.
     """
 
     path: Path | str
@@ -50,6 +51,7 @@ class Card(NamedTuple):
     group: str | None = None
     truth: str | None = None
     typical: bool = False
+    check: bool | None = None
 
 
 def write_page(

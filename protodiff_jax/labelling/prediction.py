@@ -17,6 +17,7 @@ from protodiff_jax.labelling.labeller import MOST_NAMED, Labeller, pool_rows
 from protodiff_jax.labelling.page import Card
 from protodiff_jax.labelling.related import have_copies
 from protodiff_jax.labelling.seen import CHECK, CHOSEN, GIVEN, GUESSED, LOOKS, NOTHING, Seen, see
+from protodiff_jax.mixing.method import SHIFT_NOTICE
 
 UNKNOWN = "unknown"
 COLUMNS = ("path", "label", "confidence", "alternative")
@@ -115,6 +116,8 @@ def verdict(labeller: Labeller, waiting: float = math.inf) -> str:
         return f"With names alone {rough}"
     if len(labeller.labels) == len(labeller.shown):
         return f"With one image a class {rough}"
+    if SHIFT_NOTICE in labeller.notices:
+        return f"Since the unlabelled images are unlike it, {rough}"
     if not review and labeller.tuned_on(labeller.support).any():
         return (
             "The encoder was tuned on these examples, so they give no accuracy. That of tune "
@@ -227,7 +230,8 @@ def cards(
         if file in support.guesses:  # Saving the page must not turn it into the user's own label.
             examples.append(Card(file, guess=label, group=label))
         else:
-            examples.append(Card(file, label, guess=doubted.get(file)))
+            check = file in support.checks if support.chosen or support.checks else None
+            examples.append(Card(file, label, guess=doubted.get(file), check=check))
     return examples + [
         Card(
             path,

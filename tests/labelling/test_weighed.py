@@ -13,7 +13,7 @@ from protodiff_jax import FewShotClassifier, UserError, hub
 from protodiff_jax.data.pixels import PADDING, Pixels
 from protodiff_jax.encoders import readouts
 from protodiff_jax.hub.embedder import Embedder, Readout, join
-from protodiff_jax.labelling import labeller, seen
+from protodiff_jax.labelling import labeller, prediction, seen
 from protodiff_jax.models.names import for_evaluation
 from tests.tiny_models import noise, picture, scene, write_model
 
@@ -111,6 +111,15 @@ def test_a_misleading_pool_costs_nothing():
         for each in (None, pool)
     )
     assert helped > alone - 0.015
+
+
+def test_a_pool_that_is_unlike_the_support_decides_alone_and_gives_no_accuracy():
+    random = np.random.default_rng(0)
+    features = random.normal(size=(4, 60))[LABELS] + random.normal(size=(424, 60))
+    support, queries = features[:16], features[16:] + 3 * (features[0] - features[1]) + 4
+    alone, helped = (FewShotClassifier().fit(support, LABELS[:16], x) for x in (None, queries))
+    assert helped.score(queries, LABELS[16:]) > 0.9 > 0.6 > alone.score(queries, LABELS[16:])
+    assert "no accuracy" in prediction.verdict(helped._labeller)
 
 
 def test_examples_that_the_encoder_was_tuned_on_vouch_for_nothing(monkeypatch, encoder):
