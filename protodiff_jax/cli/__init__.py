@@ -29,6 +29,7 @@ COMMANDS = {
     "train": "train and test the methods of a config (the default command)",
     "eval": "score a workdir or a pretrained encoder on episodes",
     "embed": "write the features of a data set",
+    "label": "label a folder of images in your browser, with a classifier that learns as you go",
     "predict": "label images, given a few labelled ones",
     "choose": "find the images that are most worth labelling",
     "tune": "fine-tune an encoder on a few labelled images, if that helps",

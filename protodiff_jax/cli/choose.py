@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, metavar, meaning in (
         ("--support", "PATH", "what has labels already: class folders, or a table of path,label"),
         ("--out", "FILE.csv", "gets path,label,check with no label (default: standard output)"),
-        ("--report", "FILE.html", "a page in which to label them"),
+        ("--report", "FILE.html", "a page that shows them"),
     ):
         add(flag, type=user_path, metavar=metavar, help=meaning)
     add_reader_flags(parser)
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     from protodiff_jax.cli.collection import check_showable, load
     from protodiff_jax.files import write_csv
-    from protodiff_jax.labelling import prediction, queue
+    from protodiff_jax.labelling import groups, prediction, queue
     from protodiff_jax.labelling.choosing import check_count
     from protodiff_jax.labelling.seen import LOOKS
 
@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
     collection = load(arguments, labelled=False)
     check_showable(collection, arguments)
     features, paths, _, has_images, read = collection
-    support, old_checks = _read_support(arguments, paths)
+    support = _read_support(arguments, paths)
     labeller, known = _learn(arguments, collection, support)
     done = {os.path.realpath(file) for file in support}
     waiting = np.flatnonzero([not done or os.path.realpath(path) not in done for path in paths])
@@ -89,34 +89,31 @@ def run(arguments: argparse.Namespace) -> None:
     if len(table) < min(count, len(paths)):
         note += " The others have labels or are copies."
     notes = [note, *prediction.describe_suspects(prediction.suspects(labeller))]
-    for group in queue.new_groups(labeller, features, np.union1d(waiting, chosen)):
+    for group in groups.new_groups(labeller, features, np.union1d(waiting, chosen)):
         notes.append(f"Perhaps a new class: {paths[group[0]]}, and {len(group) - 1:,} like it.")
     for each in notes:
         logger.info("%s", each)
     if arguments.report:
-        from protodiff_jax.labelling.page import Card, write_page
+        from protodiff_jax.app.report import Card, Section, write_report
 
-        cards = [Card(file, label, check=file in old_checks) for file, label in support.items()]
-        cards += [Card(path, check=bool(check)) for path, _, check in table]
-        write_page(
-            arguments.report, "Images to label", notes, cards, queue="Most useful", read=read
-        )
+        sections = [
+            Section("Most useful first", [Card(paths[row]) for row in chosen]),
+            Section("Checks", [Card(paths[row]) for row in checks]),
+        ]
+        write_report(arguments.report, "Images to label", notes, {"To label": sections}, read)
 
 
-def _read_support(
-    arguments: argparse.Namespace, paths: list[str]
-) -> tuple[dict[Path, str], frozenset[Path]]:
-    """The user's own labels, and the checks. An image that has only a guess can still be chosen."""
+def _read_support(arguments: argparse.Namespace, paths: list[str]) -> dict[Path, str]:
+    """The user's own labels. An image that has only a guess can still be chosen."""
     from protodiff_jax.data.labelled import read_labelled
 
     if not arguments.support:
-        return {}, frozenset()
+        return {}
     near, column = [user_path(arguments.data)], arguments.label_column
     listed = read_labelled(
         arguments.support, arguments.nested, near=near, present=set(paths), label_column=column
     )
-    own = {file: label for file, label in listed.labels.items() if file not in listed.guesses}
-    return own, listed.checks
+    return {file: label for file, label in listed.labels.items() if file not in listed.guesses}
 
 
 def _learn(

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, metavar, meaning in (
         ("--out", "FILE.csv", "gets path,cluster (default: standard output)"),
         ("--typical", "FILE.csv", "gets each cluster's most typical example, and its size"),
-        ("--report", "FILE.html", "a page that shows the clusters, in which you can label them"),
+        ("--report", "FILE.html", "a page that shows the clusters"),
     ):
         add(flag, type=user_path, metavar=metavar, help=meaning)
     add(
@@ -69,14 +69,13 @@ def run(arguments: argparse.Namespace) -> None:
     # Standard output carries the table itself when no file does.
     print("\n".join(lines), file=sys.stdout if arguments.out else sys.stderr)
     if arguments.report:
-        from protodiff_jax.labelling.page import Card, write_page
+        from protodiff_jax.app.report import Card, Section, write_report
 
-        cards = [
-            Card(paths[row], group=str(number), typical=not place)
-            for number, rows in enumerate(members)
-            for place, row in enumerate(rows)
-        ]
-        write_page(arguments.report, "Clusters", lines, cards, read=collection.read)
+        sections = []
+        for number, (first, *others) in enumerate(members):
+            cards = [Card(paths[first], note="Most typical"), *(Card(paths[x]) for x in others)]
+            sections.append(Section(f"Cluster {number}", cards))
+        write_report(arguments.report, "Clusters", lines, {"Clusters": sections}, collection.read)
 
 
 def _most_typical_first(points: "np.ndarray", clusters: "np.ndarray") -> list["np.ndarray"]:

@@ -29,6 +29,7 @@ _WHAT_BEST_OFFERS = (
     "--encoder=best adds a second encoder and reads the classes' names. It is more accurate, above "
     "all with one or two examples a class, for 0.8 GB of download and four times the time."
 )
+_TO_ADD_CHECKS = "Add some: choose --support=LABELS --count={0} --checks={0}."
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--truth", "PATH", "the queries' true labels, in the form of --support; prints a score"),
         ("--save", "FILE", "keep the classifier, for --model or FewShotClassifier.load"),
         ("--out", "FILE.csv", "where the labels go (default: standard output)"),
-        ("--report", "FILE.html", "also write a page in which to check and correct the labels"),
+        ("--report", "FILE.html", "also write a page that shows the images with their labels"),
         ("--sort", "DIR", "also copy the queries into a folder for each class"),
     ):
         add(flag, metavar=metavar, help=meaning, type=user_path)
@@ -89,7 +90,7 @@ def run(arguments: argparse.Namespace) -> None:
     _check_flags(arguments)
 
     from protodiff_jax.hub.names import DEFAULT_ENCODER
-    from protodiff_jax.labelling import prediction, scoring
+    from protodiff_jax.labelling import prediction
 
     labeller, inputs = _learn_and_save(arguments) if arguments.save else _learn(arguments)
     support, _, queries, _, truth = inputs
@@ -107,7 +108,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not queries:
         return
 
-    least, refusal = prediction.accepted(labeller, arguments.accept)
+    least, refusal = prediction.accepted(labeller, arguments.accept, _TO_ADD_CHECKS)
     answers, kept = _label(labeller, queries, arguments, own, least)
     skipped = len(queries) - len(answers)
     notes.append(
@@ -118,19 +119,16 @@ def run(arguments: argparse.Namespace) -> None:
     if finishing := [*refusal, *_finish(labeller, kept, own, arguments)]:
         print(*finishing, sep="\n", file=stream)
         notes += finishing
-    tally = None
+    truths: dict[Path, str] = {}
     if truth:
-        tally, lines = prediction.score(answers, truth, labeller, arguments.unknown is not None)
+        truths, lines = prediction.score(answers, truth, labeller, arguments.unknown is not None)
         print(*lines, sep="\n", file=stream)
         notes += lines
     if arguments.report:
-        from protodiff_jax.labelling.page import write_page
+        from protodiff_jax.app import report
 
-        names = [*map(str, labeller.classes)]
-        cards = prediction.cards(answers, support, doubted, truth.labels if truth else {}, names)
-        matrix = scoring.matrix(tally) if tally else None
-        title, queue = "Predicted labels", "Least certain"
-        write_page(arguments.report, title, notes, cards, names, queue=queue, matrix=matrix)
+        views = report.prediction_views(answers, truths, support, doubted)
+        report.write_report(arguments.report, "Predicted labels", notes, views)
     if not arguments.model and labeller.encoder == DEFAULT_ENCODER and not arguments.encoder:
         logger.info("%s", _WHAT_BEST_OFFERS)
 
@@ -328,12 +326,5 @@ def _finish(
     if arguments.sort:
         from protodiff_jax.labelling.sorting import sort_images
 
-        copied, present, elsewhere = sort_images(kept, arguments.sort, map(str, labeller.classes))
-        yield f"Copied {counted(copied, 'image', ',')} into {arguments.sort}."
-        if present:
-            yield f"Not copied: {counted(present, 'image', ',')} already there."
-        if elsewhere:
-            yield (
-                f"Not copied: {counted(elsewhere, 'image', ',')} already there under another "
-                "class. To follow the new labels, sort into an empty folder."
-            )
+        outcome = sort_images(kept, arguments.sort, map(str, labeller.classes))
+        yield from outcome.sentences(arguments.sort)

@@ -60,7 +60,9 @@ def digest(source: str | os.PathLike[str] | bytes | memoryview | np.ndarray) -> 
     return found.digest()[:DIGEST_BYTES]
 
 
-def read_image(source: str | os.PathLike[str] | IO[bytes], name: str | None = None) -> Image.Image:
+def read_image(
+    source: str | os.PathLike[str] | IO[bytes], name: str | None = None, side: int | None = None
+) -> Image.Image:
     """Decodes a file, whatever its extension, to an upright 8-bit RGB image.
 
     Transparency is laid over white, or if the image is white over black. An animation gives its
@@ -69,16 +71,17 @@ def read_image(source: str | os.PathLike[str] | IO[bytes], name: str | None = No
     Args:
       source: a path, or a seekable binary file.
       name: what messages call it, if not its own name.
+      side: if given, a large JPEG may come smaller, and sooner, but with sides of this at least.
 
     Raises:
       UserError: it cannot be read, or has more than `MAX_PIXELS` pixels.
     """
     if not isinstance(source, str | os.PathLike):
-        return _decode(source, name or str(getattr(source, "name", "The image")))
+        return _decode(source, name or str(getattr(source, "name", "The image")), side)
     name = name or os.fspath(source)
     try:
         with open(real_path(source), "rb") as file:
-            return _decode(file, name)
+            return _decode(file, name, side)
     except OSError as error:
         raise UserError(f"{name} cannot be opened: {error.strerror}.") from error
 
@@ -97,13 +100,15 @@ def _formats(with_heif: bool) -> list[str]:
     return [known for known in _FORMATS if known in Image.OPEN]
 
 
-def _decode(file: IO[bytes], name: str) -> Image.Image:
+def _decode(file: IO[bytes], name: str, side: int | None) -> Image.Image:
     too_large = f"{name} has more than the limit of {MAX_PIXELS:,} pixels. Shrink it."
     try:
         file.seek(0)
         image = Image.open(file, formats=_formats(with_heif=file.read(8).endswith(b"ftyp")))
         if image.width * image.height > MAX_PIXELS:
             raise UserError(too_large)
+        if side and image.format in ("JPEG", "MPO"):
+            image.draft(None, (side, side))
         return to_rgb(_with_low_bytes(image, file))
     except (UserError, MemoryError):
         raise

@@ -10,10 +10,13 @@ from typing import NamedTuple
 from protodiff_jax.data import columns, tables
 from protodiff_jax.data.folders import files_at
 from protodiff_jax.data.locating import ImageFinder, Named
+from protodiff_jax.data.text import loosely
 from protodiff_jax.errors import UserError
 
 # Hugging Face's and Roboflow's names for the table of the images in its folder.
 _OWN_TABLE = re.compile(r"metadata\.(csv|jsonl)|_classes\.csv", re.IGNORECASE)
+# The labelling app repeats a label in this column while it is only a guess.
+ACCEPTED = "accepted_guess"
 
 
 class Entry(NamedTuple):
@@ -66,7 +69,7 @@ def has_labels(path: Path) -> bool:
 def read_files(path: Path) -> list[str]:
     """Each image that a table names, once, in its order."""
     finder = ImageFinder(path)
-    table = _required(path, finder)
+    table = open_table(path, finder)
     names = table.column(columns.image_column(table, finder.knows))
     rows = [Named(row.line, name, "") for row, name in zip(table.rows, names, strict=True) if name]
     return [*dict.fromkeys(finder.locate(rows))]
@@ -80,36 +83,53 @@ def read_entries(
 ) -> list[Entry]:
     """Each image that a table gives a label, once. `ImageFinder` explains `near` and `present`."""
     finder = ImageFinder(path, near, present)
-    table = _required(path, finder)
+    table = open_table(path, finder)
     images = columns.image_column(table, finder.knows)
     labels = columns.read_labels(table, images, label_column)
     if labels is None:
         raise UserError(f"{path} names images, and has no column of labels. Add one.")
-    splits, confidences = columns.split_column(table), table.find("confidence")
-    checks = table.find("check")
+    splits, checks = columns.split_column(table), table.find("check")
+    guess_columns = table.find(ACCEPTED), table.find("confidence")
     are_clusters = not label_column and table.headers == ["path", "cluster"]
     entries = []
     for (line, cells), label in zip(table.rows, labels, strict=True):
-        confidence = "" if confidences is None else cells[confidences]
-        is_guess = are_clusters or re.fullmatch(r"[01]?[.,][0-9]+|[01]|[0-9.,]+ ?%", confidence)
-        if label and not (is_guess and label == "unknown"):
+        accepted, confidence = ("" if place is None else cells[place] for place in guess_columns)
+        guessed = are_clusters or is_guess(label, accepted, confidence)
+        if label and not (guessed and not accepted and label == "unknown"):
             if not cells[images]:
                 raise UserError(
                     f"Line {line} of {path} has no {table.headers[images] or 'image'}. Fill it in, "
                     "or remove the line."
                 )
             split = "" if splits is None else cells[splits]
-            is_check = None if checks is None else cells[checks].lower() in ("yes", "true", "1")
-            entries.append(Entry(cells[images], label, split, bool(is_guess), line, is_check))
+            is_check = None if checks is None else is_yes(cells[checks])
+            entries.append(Entry(cells[images], label, split, guessed, line, is_check))
     files = finder.locate([Named(entry.line, entry.file, entry.label) for entry in entries])
     return _once(path, [x._replace(file=file) for x, file in zip(entries, files, strict=True)])
+
+
+def is_guess(label: str, accepted: str, confidence: str) -> bool:
+    """Whether a row with these cells holds a program's label. A corrected one is the user's own.
+
+    >>> is_guess("cat", "", "0.91"), is_guess("cat", "cat", ""), is_guess("dog", "cat", "0.91")
+    (True, True, False)
+    """
+    if accepted:
+        return loosely(accepted) == loosely(label)
+    return bool(re.fullmatch(r"[01]?[.,][0-9]+|[01]|[0-9.,]+ ?%", confidence))
+
+
+def is_yes(cell: str) -> bool:
+    """Whether a cell says so, in any of the ways that spreadsheets do."""
+    return cell.lower() in ("yes", "true", "1")
 
 
 def _open(path: Path, finder: ImageFinder) -> tables.Table | None:
     return tables.read_table(path, functools.partial(columns.find_header, knows=finder.knows))
 
 
-def _required(path: Path, finder: ImageFinder) -> tables.Table:
+def open_table(path: Path, finder: ImageFinder) -> tables.Table:
+    """The table under its header. One that names no image is refused."""
     if table := _open(path, finder):
         return table
     raise UserError(

@@ -7,7 +7,7 @@ import json
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +28,10 @@ _HEAD_ROWS, _HEAD_CHARACTERS = 60, 100_000
 _END = "\ue000"
 
 
+class NoRows(UserError):
+    """A table is only a header."""
+
+
 class Row(NamedTuple):
     """A row's line number, for messages, and its cells."""
 
@@ -43,11 +47,12 @@ class Header(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Rows that each have a cell for every header."""
+    """Rows that each have a cell for every header, and the `titles` that stand above that."""
 
     path: Path
     headers: list[str]
     rows: list[Row]
+    titles: Sequence[Row] = ()
 
     def column(self, index: int) -> list[str]:
         """A column's cells."""
@@ -97,9 +102,10 @@ def read_table(path: Path, find_header: FindHeader) -> Table | None:
 
 def _table(path: Path, header: Header, rows: list[Row]) -> Table:
     names, width = header.names, len(header.names)
+    titles = rows[: max(header.rows_above - 1, 0)]
     rows = [row for row in rows[header.rows_above :] if row.cells != names]
     if not rows:
-        raise UserError(f"{path} has a header and no rows.")
+        raise NoRows(f"{path} has a header and no rows.")
     long = [row for row in rows if any(row.cells[width:])]
     # A last column of extras may run on, as the attributes in FEAT's tables do in every row.
     if long and (width <= 2 or len(long) < len(rows)):
@@ -108,7 +114,7 @@ def _table(path: Path, header: Header, rows: list[Row]) -> Table:
             "Put quotes around a name that holds the separator."
         )
     padded = [Row(line, cells[:width] + [""] * (width - len(cells))) for line, cells in rows]
-    return Table(path, names, padded)
+    return Table(path, names, padded, titles)
 
 
 def _csv(path: Path, find_header: FindHeader) -> list[Row]:

@@ -28,6 +28,10 @@ class Estimate(NamedTuple):
     high: float
     checks: int
 
+    def sentence(self) -> str:
+        """As the commands and the app give it."""
+        return f"Estimated accuracy: {self.accuracy:.1f}% ({self.low:.1f} to {self.high:.1f})"
+
     def more_checks(self, half_width: float) -> int:
         """About how many more would bring the interval to ± this many points.
 

@@ -1,4 +1,4 @@
-"""From image files to a labeller, a table of labels, a score and a page."""
+"""From image files to a labeller, a table of labels and a score."""
 
 import math
 from collections import Counter, defaultdict
@@ -14,7 +14,6 @@ from protodiff_jax.hub.features import embed_files, stream_files
 from protodiff_jax.labelling import checks, scoring
 from protodiff_jax.labelling.evidence import NAMES
 from protodiff_jax.labelling.labeller import MOST_NAMED, Labeller, pool_rows
-from protodiff_jax.labelling.page import Card
 from protodiff_jax.labelling.related import have_copies
 from protodiff_jax.labelling.seen import CHECK, CHOSEN, GIVEN, GUESSED, LOOKS, NOTHING, Seen, see
 from protodiff_jax.mixing.method import SHIFT_NOTICE
@@ -96,7 +95,7 @@ def verdict(labeller: Labeller, waiting: float = math.inf) -> str:
     """How the support fares when held out, or its checks do for so many `waiting` images."""
     if found := checks.estimate(labeller, waiting):
         return (
-            f"Estimated accuracy: {found.accuracy:.1f}% ({found.low:.1f} to {found.high:.1f})\n"
+            f"{found.sentence()}\n"
             f"That is a 95% interval, from {counted(found.checks, 'check', ',')}. Four times as "
             "many would about halve it."
         )
@@ -129,8 +128,11 @@ def verdict(labeller: Labeller, waiting: float = math.inf) -> str:
     return f"{kind} accuracy: {review.accuracy:.1f}% on {review.examples:,} support images."
 
 
-def accepted(labeller: Labeller, precision: float | None) -> tuple[float, list[str]]:
-    """The confidence from which guesses are accepted, and a sentence if none can be."""
+def accepted(labeller: Labeller, precision: float | None, cure: str) -> tuple[float, list[str]]:
+    """The confidence from which guesses are accepted, and a sentence if none can be.
+
+    `cure` tells how to add checks, with {0} for their number.
+    """
     if precision is None:
         return -math.inf, []
     least, needed = checks.acceptance(labeller, precision)
@@ -143,8 +145,7 @@ def accepted(labeller: Labeller, precision: float | None) -> tuple[float, list[s
         ]
     return least, [
         f"To show that guesses are {right}, about {needed:,} checks are needed, and there are "
-        f"{count:,}. Add some: choose --support=LABELS --count={needed - count} "
-        f"--checks={needed - count}."
+        f"{count:,}. {cure.format(needed - count)}"
     ]
 
 
@@ -188,18 +189,20 @@ def answers(
 
 def score(
     given: Sequence[Answer], truth: scoring.Truth, labeller: Labeller, may_be_unknown: bool
-) -> tuple[scoring.Tally, list[str]]:
-    """The tally of the answers that can be scored, and sentences on it and on the others."""
+) -> tuple[dict[Path, str], list[str]]:
+    """The true labels of the answers that can be scored, and sentences on those and the others."""
     classes = set(map(str, labeller.classes))
     if may_be_unknown:
         classes.add(UNKNOWN)
     judged = [answer for answer in given if answer.path in truth.labels]
     tally: scoring.Tally = Counter()
+    truths = {}
     for answer in judged:
         true = truth.labels[answer.path]
         if may_be_unknown and true not in classes:
             true = UNKNOWN
         if not answer.in_support:
+            truths[answer.path] = true
             tally[true, answer.label] += 1
     left_out = {
         "that could not be read": len(truth.labels) - len(judged),
@@ -213,34 +216,4 @@ def score(
     for reason, count in (left_out | {"with no true label": len(given) - len(judged)}).items():
         if count:
             lines.append(f"Not scored: {counted(count, 'image', ',')} {reason}.")
-    return tally, lines
-
-
-def cards(
-    given: Sequence[Answer],
-    support: Labelled,
-    doubted: Mapping[Path, str],
-    truth: Mapping[Path, str],
-    classes: Sequence[str],
-) -> list[Card]:
-    """For the page: the doubted examples, the others, and then the answers, least certain first."""
-    examples = []
-    for file in {**doubted, **support.labels}:
-        label = support.labels[file]
-        if file in support.guesses:  # Saving the page must not turn it into the user's own label.
-            examples.append(Card(file, guess=label, group=label))
-        else:
-            check = file in support.checks if support.chosen or support.checks else None
-            examples.append(Card(file, label, guess=doubted.get(file), check=check))
-    return examples + [
-        Card(
-            path,
-            guess=label if label in classes else None,
-            confidence=round(float(confidence), 4),
-            alternative=alternative,
-            group=label,
-            truth=truth.get(path),
-        )
-        for path, label, confidence, alternative, known in sorted(given, key=lambda each: each[2])
-        if not known
-    ]
+    return truths, lines

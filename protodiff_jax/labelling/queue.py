@@ -14,15 +14,10 @@ from protodiff_jax.hub.embedder import unit_rows
 from protodiff_jax.hub.inputs import are_images, embed_inputs, rereadable
 from protodiff_jax.hub.names import DEFAULT_ENCODER
 from protodiff_jax.labelling import choosing
-from protodiff_jax.labelling.labeller import Labeller, Name, evenly
+from protodiff_jax.labelling.labeller import Labeller, Name
 from protodiff_jax.labelling.seen import LOOKS, Seen, features_of, see
-from protodiff_jax.methods import novelty
 
 _BLOCK = 1024
-# A group has this many images at least. It is new if most of them are less like every class than
-# all but this share of the examples.
-_SMALLEST_GROUP, _RARELY = 4, 0.1
-_GROUPS_TRIED = 12
 
 
 class Guesses(NamedTuple):
@@ -34,11 +29,11 @@ class Guesses(NamedTuple):
     second_confidence: np.ndarray
 
 
-def guesses(labeller: Labeller, features: np.ndarray) -> Guesses:
-    """The two likeliest classes of every image. It never holds all classes' probabilities."""
-    found = []
-    for start in range(0, max(len(features), 1), _BLOCK):
-        chances = labeller.probabilities(np.asarray(features[start : start + _BLOCK], np.float32))
+def guesses(labeller: Labeller, features: np.ndarray, among: np.ndarray | None = None) -> Guesses:
+    """The two likeliest classes of the rows `among`, or of all. It takes a block at a time."""
+    among, found = np.arange(len(features)) if among is None else among, []
+    for block in np.array_split(among, len(among) // _BLOCK + 1):
+        chances = labeller.probabilities(np.asarray(features[block], np.float32))
         rows, best = np.arange(len(chances)), chances.argmax(1)
         confidence = chances[rows, best]
         chances[rows, best] = -1
@@ -71,7 +66,7 @@ def next_to_label(
     unseen = (sizes == 1).sum() / max(sizes.sum(), 1)
 
     def doubts(rows: np.ndarray) -> np.ndarray:
-        found = guesses(labeller, features[rows])
+        found = guesses(labeller, features, rows)
         return 1 - (1 - unseen) * (found.confidence - found.second_confidence)
 
     if len(labeller.labels):
@@ -138,33 +133,6 @@ def draw_checks(size: int, waiting: np.ndarray, count: int) -> np.ndarray:
     """
     order = np.random.default_rng(1).permutation(size)
     return order[np.isin(order, waiting)][:count]
-
-
-def new_groups(
-    labeller: Labeller, features: np.ndarray, waiting: np.ndarray, sample: int = 1024
-) -> list[np.ndarray]:
-    """Groups of rows that are like each other and like no class, each with its most typical first.
-
-    Of a large collection they hold only rows from a `sample`.
-    """
-    support, labels = labeller.support.features, np.unique(labeller.labels, return_inverse=True)[1]
-    if not labeller.sources or (np.bincount(labels) > 1).sum() < 2 or not len(waiting):
-        return []
-    rows = waiting[evenly(len(waiting), sample)]
-    images = np.asarray(features[rows], np.float32)
-    novelties = novelty.novelty(novelty.class_directions(support, labels), images)
-    strange = novelties > novelty.threshold(support, labels, _RARELY)
-    seeds = choosing.pick(images, _GROUPS_TRIED, Seen.of(support))
-    centre = images.mean(0)
-    likeness = (
-        unit_rows(images - centre) @ unit_rows(np.vstack([images[seeds], support]) - centre).T
-    )
-    owners, groups = likeness.argmax(1), []
-    for place in range(len(seeds)):
-        members = np.flatnonzero(owners == place)
-        if len(members) >= _SMALLEST_GROUP and strange[members].mean() > 0.5:
-            groups.append(rows[members[np.argsort(-likeness[members, place], kind="stable")]])
-    return groups
 
 
 def nearest_examples(

@@ -6,14 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from protodiff_jax.data.folders import order_classes
 from protodiff_jax.data.images import digest
 from protodiff_jax.errors import counted
 from protodiff_jax.labelling.checks import interval
 
 _LISTED = 5
-# How many classes a confusion matrix shows.
-MOST_IN_MATRIX = 40
 # How often each (true, given) pair of labels occurs.
 Tally = Counter[tuple[str, str]]
 
@@ -70,14 +67,6 @@ def describe(tally: Tally, classes: Collection[str], left_out: int) -> list[str]
             f"{strangers[0]!r}. Their images count as wrong."
         )
     return lines
-
-
-def matrix(tally: Tally) -> tuple[list[str], list[list[int]]]:
-    """Classes, and a row of counts for each as the truth. Of many it takes the most confused."""
-    errors = Counter({name: 0 for pair in sorted(tally) for name in pair})
-    errors.update(name for pair in tally.elements() if pair[0] != pair[1] for name in pair)
-    classes = order_classes(name for name, _ in errors.most_common(MOST_IN_MATRIX))
-    return classes, [[tally[true, given] for given in classes] for true in classes]
 
 
 def _content(file: str | Path) -> object:

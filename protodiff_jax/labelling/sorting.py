@@ -13,7 +13,7 @@ from pathvalidate import sanitize_filename
 from protodiff_jax.data.archives import real_path
 from protodiff_jax.data.folders import subfolders, walk_images
 from protodiff_jax.data.images import digest
-from protodiff_jax.errors import UserError
+from protodiff_jax.errors import UserError, counted
 from protodiff_jax.files import atomic_path, check_writable, printable
 
 # `--support` passes over a folder of this name.
@@ -27,6 +27,17 @@ class Sorted(NamedTuple):
     copied: int
     present: int
     elsewhere: int
+
+    def sentences(self, folder: Path) -> Iterator[str]:
+        """What the user should read."""
+        yield f"Copied {counted(self.copied, 'image', ',')} into {folder}."
+        if self.present:
+            yield f"Not copied: {counted(self.present, 'image', ',')} already there."
+        if self.elsewhere:
+            yield (
+                f"Not copied: {counted(self.elsewhere, 'image', ',')} already there under another "
+                "class. To follow the new labels, sort into an empty folder."
+            )
 
 
 def check_folder(folder: Path, *inputs: Path | None) -> None:

@@ -12,7 +12,7 @@ import pytest
 from scipy.stats import binomtest
 
 from protodiff_jax import choose
-from protodiff_jax.labelling import checks, queue, sorting
+from protodiff_jax.labelling import checks, groups, queue, sorting
 from protodiff_jax.labelling.labeller import Labeller
 from protodiff_jax.labelling.seen import CHECK, CHOSEN, Seen
 from tests.tiny_models import scene
@@ -53,9 +53,9 @@ def test_a_group_of_no_class_is_brought_up_and_the_known_ones_are_not():
     features, labels = blobs(400, 5, 1.5)
     known = np.flatnonzero(labels != 4)
     labeller = learn(features[known[:24]], labels[known[:24]])
-    assert queue.new_groups(labeller, features, known[24:]) == []
-    groups = queue.new_groups(labeller, features, np.arange(30, 400))
-    assert groups and set(labels[np.concatenate(groups)]) == {4}
+    assert groups.new_groups(labeller, features, known[24:]) == []
+    found = groups.new_groups(labeller, features, np.arange(30, 400))
+    assert found and set(labels[np.concatenate(found)]) == {4}
 
 
 def test_the_reasons_for_a_guess_are_its_classs_nearest_examples():
