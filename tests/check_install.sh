@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the last commit as users do, each way in a clean environment outside the checkout, and
-# runs `train` and `predict` there.
+# runs `train`, `predict` and `label` there.
 #
 #     tests/check_install.sh [wheel] [git]      # both, if neither is named
 set -euo pipefail
@@ -64,6 +64,22 @@ predict() {
     [ "$(grep -c ',red,[01]' labels.csv)" = 4 ] || { cat labels.csv >&2 && return 1; }
 }
 
+serve_the_app() {
+    "$bin/python" - "$bin/protodiff" <<'PYTHON'
+import subprocess
+import sys
+from urllib.request import urlopen
+
+flags = "--data=new", "--encoder=encoder", "--no-browser"
+with subprocess.Popen([sys.argv[1], "label", *flags], stdout=subprocess.PIPE, text=True) as server:
+    try:
+        address = server.stdout.readline().strip()
+        assert all(urlopen(address + path).read() for path in ("", "page/app.js", "image/0/small"))
+    finally:
+        server.kill()
+PYTHON
+}
+
 [ $# -gt 0 ] || set -- wheel git
 for way in "$@"; do
     mkdir "$scratch/$way" && cd "$scratch/$way"
@@ -76,5 +92,6 @@ for way in "$@"; do
     predict --workdir=run
     predict --encoder=encoder --unlabelled=new --report=labels.html
     grep -q 'data:image/' labels.html
-    echo "$way: installed, trained and predicted."
+    serve_the_app
+    echo "$way: installed, trained, predicted and served the app."
 done
