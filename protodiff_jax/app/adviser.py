@@ -63,7 +63,7 @@ class Adviser:
         self.fit, self.survey = Fit({}, NOTHING, blank), Survey([], [], None)
         self._examples: dict[int, Seen | None] = {}
         self._changed, self._fitting, self._closed = changed, threading.Lock(), False
-        self.surveyor = Worker(self._look_over, changed)
+        self.surveyor = Worker(self._look_over, changed, rest=3)
         self.fitter = Worker(self.refit, changed)
         self.encoder = Worker(self._encode, changed)
         self.workers = self.encoder, self.fitter, self.surveyor
@@ -166,7 +166,6 @@ class Adviser:
         )
         self.survey = self.survey._replace(queue=chosen.tolist())
         self._changed()
-        if fit is self.fit:  # Otherwise the queue is due again, and matters more.
-            some = features[waiting[evenly(len(waiting), _SAMPLE // 2)]].astype(np.float32)
-            found = groups.new_groups(labeller, features, waiting)
-            self.survey = Survey(self.survey.queue, found, checks.recent_change(labeller, some))
+        some = features[waiting[evenly(len(waiting), _SAMPLE // 2)]].astype(np.float32)
+        found = groups.new_groups(labeller, features, waiting)
+        self.survey = Survey(self.survey.queue, found, checks.recent_change(labeller, some))

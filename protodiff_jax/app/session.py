@@ -38,7 +38,7 @@ class Session:
         self.adviser = Adviser(blank, self.images, self.sheet, self.changed)
         self.watchers = (
             Worker(self.sheet.refresh, self.edited, _TABLE_PERIOD),
-            Worker(self.images.scan, self.edited, _FOLDER_PERIOD),
+            Worker(self.images.scan, self.edited, _FOLDER_PERIOD, rest=20),
         )
 
     def changed(self) -> None:

@@ -7,28 +7,31 @@ from collections.abc import Callable
 
 from protodiff_jax.errors import UserError
 
-# Work that repeats by itself rests this many times as long as it took.
-_REST = 20
-
 logger = logging.getLogger(__name__)
 
 
 class Worker:
     """Calls `work` when woken, and then `changed`.
 
-    With a `period` in seconds it also wakes by itself, and `changed` is called only if `work`
-    returns True or fails.
+    Args:
+      period: it also wakes by itself after so many seconds. Then `changed` is called only if
+        `work` returns True, or its problem changes.
+      rest: after each call it rests this many times as long, to leave the processor to the others.
 
     Attributes:
       problem: why the latest call failed, if it did.
     """
 
     def __init__(
-        self, work: Callable[[], object], changed: Callable[[], None], period: float | None = None
+        self,
+        work: Callable[[], object],
+        changed: Callable[[], None],
+        period: float | None = None,
+        rest: float = 0.0,
     ) -> None:
         self.problem = ""
-        self._work, self._changed, self._period = work, changed, period
-        self._woken, self._stopped = threading.Event(), False
+        self._work, self._changed, self._period, self._rest = work, changed, period, rest
+        self._woken, self._stopped = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -38,25 +41,24 @@ class Worker:
 
     def stop(self) -> None:
         """Waits for the call that is running, and makes no more."""
-        self._stopped = True
+        self._stopped.set()
         self.wake()
         self._thread.join()
 
     def _run(self) -> None:
-        took = 0.0
         while True:
-            self._woken.wait(self._period and max(self._period, _REST * took))
+            self._woken.wait(self._period)
             self._woken.clear()
-            if self._stopped:
+            if self._stopped.is_set():
                 return
-            started, earlier = time.monotonic(), self.problem
+            started, earlier = time.thread_time(), self.problem
             try:
                 found, self.problem = self._work(), ""
             except Exception as error:
                 found, self.problem = False, explain(error)
-            took = 0.0 if found else time.monotonic() - started
             if found or self.problem != earlier or self._period is None:
                 self._changed()
+            self._stopped.wait(self._rest * (time.thread_time() - started))
 
 
 def explain(error: Exception) -> str:

@@ -17,6 +17,7 @@ from protodiff_jax.labelling.seen import CHECK
 # Guesses are accepted if checks as good as theirs would arise this rarely from worse guesses.
 # Many limits are tried, which can double the risk in all.
 RISK = 0.05
+_FEWEST_RECENT = 5
 _Z = float(ndtri(0.975))
 
 
@@ -136,11 +137,11 @@ def recent_change(labeller: Labeller, features: np.ndarray) -> float | None:
     """The % of these images whose guess the latest quarter of the labels has changed.
 
     Those labels cannot have gained more than that, so once it is small, more help little. It is
-    None while the earlier labels hold only one class.
+    None while those labels are too few to tell, or the earlier ones hold only one class.
     """
     count = len(labeller.labels)
     recent = np.arange(count) >= count - math.ceil(count / 4)
-    if len(set(labeller.labels[~recent])) < 2 or not len(features):
+    if recent.sum() < _FEWEST_RECENT or len(set(labeller.labels[~recent])) < 2 or not len(features):
         return None
     fits = labeller, labeller.learn(forget=recent)
     now, before = (each.classes[each.probabilities(features).argmax(1)] for each in fits)

@@ -7,7 +7,7 @@ group.
 import numpy as np
 
 from protodiff_jax.hub.embedder import unit_rows
-from protodiff_jax.imp.clustering import SAMPLE, cluster
+from protodiff_jax.imp.clustering import cluster
 from protodiff_jax.labelling import choosing
 from protodiff_jax.labelling.labeller import Labeller, evenly
 from protodiff_jax.labelling.seen import Seen
@@ -16,7 +16,7 @@ from protodiff_jax.methods import novelty
 # A group has this many images at least. It is new if most of them are less like every class than
 # all but this share of the examples.
 _SMALLEST_GROUP, _RARELY = 4, 0.1
-_GROUPS_TRIED = 12
+_GROUPS_TRIED, _SAMPLE = 12, 1024
 
 
 def clusters(features: np.ndarray, waiting: np.ndarray) -> list[np.ndarray]:
@@ -28,11 +28,12 @@ def clusters(features: np.ndarray, waiting: np.ndarray) -> list[np.ndarray]:
     """
     if not len(waiting):
         return []
-    sample = unit_rows(features[waiting[evenly(len(waiting), SAMPLE)]].astype(np.float32))
-    found = cluster(sample).clusters
+    sample = unit_rows(features[waiting[evenly(len(waiting), _SAMPLE)]].astype(np.float32))
+    # These coordinates are no more than the rows, and give the same distances.
+    found = cluster(np.linalg.qr(sample.T, mode="r").T).clusters
     means = np.stack([sample[found == number].mean(0) for number in range(found.max() + 1)])
     owners, distances = [], []
-    for rows in np.array_split(waiting, len(waiting) // SAMPLE + 1):
+    for rows in np.array_split(waiting, len(waiting) // _SAMPLE + 1):
         block = unit_rows(features[rows].astype(np.float32))
         squares = np.square(means).sum(1) - 2 * block @ means.T
         owners.append(squares.argmin(1))
@@ -42,17 +43,15 @@ def clusters(features: np.ndarray, waiting: np.ndarray) -> list[np.ndarray]:
     return sorted((ranked[owner == number] for number in np.unique(owner)), key=len, reverse=True)
 
 
-def new_groups(
-    labeller: Labeller, features: np.ndarray, waiting: np.ndarray, sample: int = 1024
-) -> list[np.ndarray]:
+def new_groups(labeller: Labeller, features: np.ndarray, waiting: np.ndarray) -> list[np.ndarray]:
     """Groups of rows that are like each other and like no class.
 
-    Of a large collection they hold only rows from a `sample`.
+    Of a large collection they hold only rows from a sample.
     """
     support, labels = labeller.support.features, np.unique(labeller.labels, return_inverse=True)[1]
     if not labeller.sources or (np.bincount(labels) > 1).sum() < 2 or not len(waiting):
         return []
-    rows = waiting[evenly(len(waiting), sample)]
+    rows = waiting[evenly(len(waiting), _SAMPLE)]
     images = np.asarray(features[rows], np.float32)
     novelties = novelty.novelty(novelty.class_directions(support, labels), images)
     strange = novelties > novelty.threshold(support, labels, _RARELY)
