@@ -2,8 +2,8 @@
 
     python -m benchmarks.accuracy.practitioner_choose --data=FOLDER [--tables=report,tuning,scale]
 
-A draw is a random four fifths of a set. The chosen images get their true labels, and `lda` on
-`:layers` labels the others. `scale` needs no data.
+A draw is a random four fifths of a set. The chosen images get their true labels, and the default
+method labels the others. `scale` needs no data.
 """
 
 import resource
@@ -18,12 +18,15 @@ from sklearn.metrics import pairwise_distances_argmin
 from benchmarks.accuracy import practitioner_sets as sets
 from benchmarks.accuracy.practitioner_sets import Photos, interval
 from benchmarks.accuracy.practitioner_tasks import print_table
-from protodiff_jax import FewShotClassifier, choose
+from protodiff_jax import choose
 from protodiff_jax.hub.embedder import unit_rows
-from protodiff_jax.hub.names import PLAIN_ENCODER
+from protodiff_jax.hub.names import DEFAULT_ENCODER
 from protodiff_jax.imp import clustering
 from protodiff_jax.labelling import choosing
+from protodiff_jax.labelling.labeller import Labeller
+from protodiff_jax.labelling.seen import Seen
 
+LABELS_A_CLASS = 2
 Chooser = Callable[[np.ndarray, int], np.ndarray]
 
 
@@ -68,34 +71,33 @@ CHOOSERS: dict[str, Chooser] = {
 }
 
 
-def accuracies(chooser: Chooser, photos: Photos, each: int, draws: int) -> np.ndarray:
+def accuracies(chooser: Chooser, photos: Photos, draws: int) -> np.ndarray:
     """`[draw, 2]`, in %: over the whole draw, and over the images that were not chosen."""
-    features, random, found = photos.features(PLAIN_ENCODER), np.random.default_rng(0), []
+    features, random, found = photos.features(DEFAULT_ENCODER), np.random.default_rng(0), []
     for _ in range(draws):
         rows = random.permutation(len(features))[: len(features) * 4 // 5]
         pool, labels = features[rows], photos.labels[rows]
-        chosen = np.unique(chooser(pool, each * len(set(photos.labels))))
-        right = FewShotClassifier().fit(pool[chosen], labels[chosen]).predict(pool) == labels
+        chosen = np.unique(chooser(pool, LABELS_A_CLASS * len(set(photos.labels))))
+        learnt = Labeller(encoder=DEFAULT_ENCODER).learn(Seen.of(pool[chosen]), labels[chosen])
+        right = learnt.classes[learnt.probabilities(pool).argmax(1)] == labels
         right[chosen] = True
         found.append([right.mean(), np.delete(right, chosen).mean()])
     return 100 * np.array(found)
 
 
-def compare(photos: dict[str, Photos], budgets: tuple[int, ...], draws: int) -> None:
+def compare(photos: dict[str, Photos], draws: int) -> None:
     def row(name: str, found: np.ndarray, baseline: np.ndarray) -> tuple[object, ...]:
         gains = (interval(each, "+") for each in (found - baseline).mean(0).T)
         return name, *found[..., 0].mean(1), found[..., 0].mean(), *gains
 
-    for each in budgets:
-        found = {
-            name: np.array([accuracies(chooser, one, each, draws) for one in photos.values()])
-            for name, chooser in CHOOSERS.items()
-            if each == 2 or chooser is not by_imp
-        }
-        print_table(
-            (f"{each} a class", *photos, "Mean", "Gain", "Gain on the images not chosen"),
-            (row(name, scores, found["At random"]) for name, scores in found.items()),
-        )
+    found = {
+        name: np.array([accuracies(chooser, one, draws) for one in photos.values()])
+        for name, chooser in CHOOSERS.items()
+    }
+    print_table(
+        (f"{LABELS_A_CLASS} a class", *photos, "Mean", "Gain", "Gain on the images not chosen"),
+        (row(name, scores, found["At random"]) for name, scores in found.items()),
+    )
 
 
 def scale(examples: int = 100_000, width: int = 1536, classes: int = 100) -> None:
@@ -122,7 +124,7 @@ def main() -> None:
             scale()
         else:
             wanted = {"report": sets.REPORTING, "tuning": sets.TUNING}[name]
-            compare(sets.open_sets(arguments.data, wanted), (1, 2, 3), arguments.draws)
+            compare(sets.open_sets(arguments.data, wanted), arguments.draws)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The development tasks on which the defaults of `predict` were chosen.
+"""The development tasks on which `lda`'s constants and `:layers` were chosen.
 
 None of them holds an image of EuroSAT or CropDisease, which are kept for reporting.
 """
@@ -15,7 +15,7 @@ from PIL import Image
 from protodiff_jax.data.folders import list_classes, list_images
 from protodiff_jax.data.images import read_image
 from protodiff_jax.episodes import make_task
-from protodiff_jax.methods import Method, calibration
+from protodiff_jax.methods import Method
 
 CLASSES, EXAMPLES = 16, 20
 
@@ -102,12 +102,6 @@ def _logits(method: Method, way: int, features: jax.Array, episodes: Episodes) -
 def accuracies(scores: np.ndarray, episodes: Episodes) -> np.ndarray:
     """Each episode's accuracy in %."""
     return 100 * (scores.argmax(axis=2) == episodes.query_labels).mean(axis=1)
-
-
-def calibration_error(chances: np.ndarray, episodes: Episodes) -> float:
-    """The expected calibration error of all the episodes' queries together, in %."""
-    correct = chances.argmax(axis=2) == episodes.query_labels
-    return calibration.expected_calibration_error(chances.max(axis=2).ravel(), correct.ravel())
 
 
 def print_table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:

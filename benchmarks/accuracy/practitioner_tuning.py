@@ -3,10 +3,12 @@
     python -m benchmarks.accuracy.practitioner_tuning --data=DIR [--sets=trash,...] [--shots=4,12]
 
 Every draw runs `tune` whole, with its defaults, and all three classifiers answer the same other
-images. Finished draws are kept in --out, so a rerun goes on. It also counts CPU time.
+images. Every task gets one draw before any gets a second. Finished draws are kept in --out, so a
+rerun goes on, and --draws=0 prints what is there.
 """
 
 import argparse
+import itertools
 import json
 import tempfile
 import time
@@ -17,12 +19,12 @@ import numpy as np
 from tabulate import tabulate
 
 from benchmarks.accuracy import practitioner_sets
-from benchmarks.accuracy.practitioner_sets import Photos, interval, open_sets
+from benchmarks.accuracy.practitioner_sets import Photos, open_sets
 from protodiff_jax import FewShotClassifier
 from protodiff_jax.hub.names import DEFAULT_ENCODER, PLAIN_ENCODER
 from protodiff_jax.runtime import process
 
-SETS = practitioner_sets.REPORTING | {"hand signs": (["hand-signs"], 80)}
+SETS = practitioner_sets.REPORTING | {"hand signs": (["hand-signs"], -40)}
 # Grocery has 11 photos of a product, so it keeps three for the test.
 _FEWEST_QUERIES = 3
 
@@ -45,20 +47,19 @@ def one_draw(photos: Photos, support: np.ndarray, minutes: float) -> dict[str, A
     return row
 
 
-def summary(name: str, shot: int, rows: list[dict[str, Any]]) -> dict[str, Any]:
+def summary(task: str, rows: list[dict[str, Any]]) -> dict[str, Any]:
     def column(key: str) -> np.ndarray:
         return np.array([row[key] for row in rows], float)
 
     gains = column("tune") - column("default")
     held_out = np.where(column("tuned"), column("after"), column("before"))
     return {
-        "Set": name,
-        "Shots": shot,
+        "Task": task,
         "Kept": f"{int(column('tuned').sum())} of {len(rows)}",
         **{key: f"{column(key).mean():.1f}" for key in ("lda", "default", "tune")},
-        "Over lda": interval(column("tune") - column("lda"), "+"),
-        "Over the default": interval(gains, "+"),
-        "Worst draw": f"{gains.min():+.1f}",
+        "Over lda": f"{(column('tune') - column('lda')).mean():+.1f}",
+        "Over the default": f"{gains.mean():+.1f}",
+        "Draw by draw": ", ".join(f"{gain:+.1f}" for gain in gains),
         "Held out": f"{held_out.mean():.1f}",
         "Confidence": f"{column('tune confidence').mean():.1f}",
         "CPU seconds": f"{column('seconds').mean():.0f}",
@@ -77,17 +78,18 @@ def main() -> None:
     process.prepare(on_pod=False, trains=False)
     done = json.loads(arguments.out.read_text()) if arguments.out.exists() else {}
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
-    table = []
     sets = {name: SETS[name] for name in arguments.sets.split(",")}
-    for name, photos in open_sets(arguments.data, sets).items():
-        for wanted in map(int, arguments.shots.split(",")):
-            shot, rows = min(wanted, sets[name][1] - _FEWEST_QUERIES), []
-            for draw, support in enumerate(photos.draws(shot, arguments.draws)):
-                if (key := f"{name}, {shot} shots, draw {draw}") not in done:
-                    done[key] = one_draw(photos, support, arguments.minutes)
-                    arguments.out.write_text(json.dumps(done, indent=1))
-                rows.append(done[key])
-            table.append(summary(name, shot, rows))
+    tasks = [
+        (name, photos, min(int(shot), abs(sets[name][1]) - _FEWEST_QUERIES))
+        for name, photos in open_sets(arguments.data, sets).items()
+        for shot in arguments.shots.split(",")
+    ]
+    for draw, (name, photos, shot) in itertools.product(range(arguments.draws), tasks):
+        rows = done.setdefault(f"{name}, {shot} shots", [])
+        if len(rows) == draw:
+            rows.append(one_draw(photos, [*photos.draws(shot, draw + 1)][-1], arguments.minutes))
+            arguments.out.write_text(json.dumps(done, indent=1))
+    table = [summary(task, rows) for task, rows in done.items()]
     print(tabulate(table, "keys", "github", disable_numparse=True))
 
 

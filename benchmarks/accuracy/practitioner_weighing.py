@@ -14,6 +14,10 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
+from sklearn.decomposition import PCA
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from benchmarks.accuracy import practitioner_sets as sets
 from benchmarks.accuracy.practitioner_sets import Photos, interval
@@ -146,6 +150,48 @@ def shift(open_sets: Opener, draws: int) -> None:
     print_table(("", "Accuracy", "Confidence", "ECE"), (row(*case) for case in cases))
 
 
+def peers(open_sets: Opener, draws: int) -> None:
+    """The usual linear probe, at four shots, on each of three kinds of features."""
+    # With all its components PCA is a rotation, which changes nothing but the time.
+    probe = make_pipeline(StandardScaler(), PCA(svd_solver="full"), LogisticRegression())
+    encoders = PLAIN_ENCODER.removesuffix(":layers"), PLAIN_ENCODER, DEFAULT_ENCODER
+
+    def row(name: str, photos: Photos) -> Iterator[object]:
+        ours, labels = score(WEIGHED, photos, 4, draws).accuracies, photos.labels
+        yield name
+        for features in map(photos.features, encoders):
+            theirs = [
+                probe.fit(features[each], labels[each]).score(features[~each], labels[~each])
+                for each in supports(photos, 4, draws)
+            ]
+            yield interval(ours - 100 * np.array(theirs), "+")
+
+    rows = (row(*each) for each in open_sets(sets.REPORTING).items())
+    print_table(("`weighed`, less a probe on", *encoders), rows)
+
+
+def mistakes(open_sets: Opener, draws: int) -> None:
+    """At four shots, half of a set's classes are known, and one example has a wrong label."""
+
+    def row(name: str, photos: Photos) -> tuple[object, ...]:
+        seen, random, found = photos.seen(DEFAULT_ENCODER), np.random.default_rng(0), []
+        for chosen in supports(photos, 4, draws):
+            names = random.permutation(np.unique(photos.labels))
+            known = np.isin(photos.labels, names[: len(names) // 2])
+            support, labels = seen.rows(chosen & known), photos.labels[chosen & known]
+            learnt = WEIGHED.learn(support, labels)
+            caught = learnt.novelty(seen.features[~known]) > learnt.novelty_limit(0.05)
+            wrong = random.choice(np.flatnonzero(labels == names[0]))
+            labels[wrong] = names[1]
+            review = WEIGHED.learn(support, labels).review
+            named = {example for example, _ in review.suspects} if review else set()
+            found.append([100 * caught.mean(), 100 * (wrong in named), len(named - {wrong})])
+        return name, interval(np.array(found)[:, 0]), *np.mean(found, axis=0)[1:]
+
+    header = "Data", "Other classes called unknown", "The wrong label named", "Right ones named"
+    print_table(header, (row(*each) for each in open_sets(sets.REPORTING).items()))
+
+
 def resnet(open_sets: Opener, draws: int) -> None:
     """`mini-resnet12` on 5-way tasks of miniImageNet's test classes."""
     photos = open_sets({"": (["mini-imagenet/test"], 30)})[""]
@@ -183,7 +229,7 @@ def constants(open_sets: Opener, draws: int) -> None:
     print_table(("Shots", "Pull", *photos, "Mean", "ECE"), rows)
 
 
-TABLES = {each.__name__: each for each in (gain, pool, shift, resnet, constants)}
+TABLES = {each.__name__: each for each in (gain, peers, pool, shift, mistakes, resnet, constants)}
 
 
 def main() -> None:

@@ -5,7 +5,7 @@
 
 It prints the tables of docs/results/unlabelled.md. The rivals are tuned on clothing and steel. To
 choose between weights, give `--weights=FILE --sets=tuning --tables=queries,pools --no-rivals`.
-The tables `estimates` and `scale` always run the shipped weights.
+The tables `first_fit` and `scale` always run the shipped weights.
 """
 
 import argparse
@@ -38,7 +38,7 @@ from protodiff_jax.mixing import network
 from protodiff_jax.mixing.weights import SHIPPED, read_weights
 from protodiff_jax.models.names import METHODS
 
-TABLES = "scale,first_fit,queries,pools,grocery,estimates,diffusion"
+TABLES = "scale,first_fit,queries,pools,grocery,diffusion"
 SHOTS = (1, 2, 4, 8)
 SETS: dict[str, dict[str, tuple[str, ...]]] = {
     "reporting": {
@@ -53,7 +53,8 @@ FIRST_FIT = """
 import numpy as np
 from protodiff_jax import FewShotClassifier
 rows = np.random.default_rng(0).normal(size=(180, 1536))
-FewShotClassifier().fit(rows[:30], np.arange(30) % 10, unlabelled=rows[30:]).predict(rows[30:])
+model = FewShotClassifier("mixing").fit(rows[:30], np.arange(30) % 10, unlabelled=rows[30:])
+model.predict(rows[30:])
 """
 Data = tuple[np.ndarray, np.ndarray]
 
@@ -275,24 +276,6 @@ class Benchmark:
                 yield [shot, name, *means, gain(sampled - plain)]
 
         table("Diffusion", ["Shots", "Data", "Regressor", "Denoiser", "Diffusion's gain"], rows())
-
-    def estimates(self) -> None:
-        """The accuracy that `predict` would print at 4 shots, beside the queries' own."""
-
-        def rows() -> Iterator[list[Any]]:
-            for name, data in self.sets.items():
-                pairs = []
-                for case in self._trials(uneven_queries, data, 4, self.draws // 4):
-                    support, labels = map(np.asarray, case.task[:2])
-                    labeller = Labeller("mixing").learn(
-                        Seen.of(support), labels, unlabelled=case.queries
-                    )
-                    found = labeller.probabilities(case.queries).argmax(1)
-                    assert labeller.review
-                    pairs.append((labeller.review.accuracy, accuracy(found, case)))
-                yield [name, len(pairs), *map(float, np.mean(pairs, axis=0))]
-
-        table("The printed estimate", ["Data", "Draws", "Estimate", "Accuracy"], rows())
 
     def first_fit(self) -> None:
         """A new process, from its start to its first labels: 10 classes of 3, and a pool of 150."""
