@@ -26,7 +26,7 @@ class Images:
         self.files: list[str] = []
         self.numbers: dict[str, int] = {}
         self._stamps: dict[str, object] = {}
-        self._listed = [] if path.is_dir() else [*map(os.path.abspath, read_images(path))]
+        self._listed = [] if path.is_dir() else [key_of(x, path) for x in read_images(path)]
         self.scan()
 
     def scan(self) -> bool:
@@ -41,6 +41,12 @@ class Images:
         self.files += new
         self.numbers, self._stamps = numbers, stamps
         return True
+
+
+def key_of(file: str | Path, collection: Path) -> str:
+    """The one path by which the app knows a file, which a table may reach through a link."""
+    whole = Path(os.path.abspath(file))
+    return str(whole if whole.is_relative_to(collection) else whole.parent.resolve() / whole.name)
 
 
 def jpeg(image: Image.Image, side: int) -> bytes:

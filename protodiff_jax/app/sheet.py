@@ -7,6 +7,7 @@ changes that came after its latest `step` are put back, unless it gave that imag
 import contextlib
 import os
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -21,6 +22,8 @@ from protodiff_jax.labelling.saving import locked
 
 FORMAT = 1
 LONGEST_NAME = 200
+# Another program may write in place, so a file is read only once it has been still for so long.
+_SETTLING_SECONDS = 0.2
 # A class's place is its key, so one that is removed leaves an empty name.
 Classes = tuple[str, ...]
 
@@ -56,7 +59,8 @@ class Sheet:
         self._lock = threading.Lock()
         self._stamps: tuple[object, object] = None, None
         self._earlier_labels: dict[str, set[str]] = defaultdict(lambda: {""})
-        self.refresh()
+        with locked(path):
+            self._take_in(self._stamps_now())
 
     def refresh(self) -> bool:
         """Takes in what another program has saved. It says whether there was anything."""
@@ -161,7 +165,11 @@ class Sheet:
     def _editing(self) -> Iterator[None]:
         """Makes other threads and other apps wait, and first reads what has been saved."""
         with self._lock, locked(self.table.path):
-            if (stamps := self._stamps_now()) != self._stamps:
+            stamps = self._stamps
+            while (latest := self._stamps_now()) != stamps:
+                stamps = latest
+                time.sleep(_SETTLING_SECONDS)
+            if stamps != self._stamps:
                 self._take_in(stamps)
             yield
 

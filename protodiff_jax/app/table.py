@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from protodiff_jax.app.images import key_of
 from protodiff_jax.data import columns, label_tables, tables, text
 from protodiff_jax.data.locating import ImageFinder, Named
 from protodiff_jax.errors import UserError
@@ -51,7 +52,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """Rows by their image's absolute path.
+    """Rows by their image's `key_of`, or by their line if the image is missing.
 
     Attributes:
       titles: the rows above the header.
@@ -123,7 +124,7 @@ def read(path: Path, folder: Path, classes: Iterable[str]) -> Table:
         guess = label_tables.is_guess(label, accepted, confidence)
         mark = Mark(label, label_tables.is_yes(check), guess, confidence if guess else "")
         cells[places[1]] = label
-        file = _locate(finder, Named(line, name, label)) or f"line {line}"
+        file = _locate(finder, Named(line, name, label), folder) or f"line {line}"
         if file in rows and not label:
             file = f"line {line}"
         if file in rows and rows[file].mark.label not in ("", label):
@@ -132,10 +133,10 @@ def read(path: Path, folder: Path, classes: Iterable[str]) -> Table:
     return Table(path, [row.cells for row in found.titles], tuple(headers), tuple(places), rows)
 
 
-def _locate(finder: ImageFinder, named: Named) -> str | None:
+def _locate(finder: ImageFinder, named: Named, folder: Path) -> str | None:
     """Nothing for an image that is missing. Its row is kept all the same."""
     try:
-        return os.path.abspath(finder.locate([named])[0]) if named.name else None
+        return key_of(finder.locate([named])[0], folder) if named.name else None
     except UserError:
         return None
 

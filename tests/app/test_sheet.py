@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -126,6 +127,24 @@ def test_a_full_disk_changes_nothing(folder, monkeypatch):
     give(sheet, c="x")
     assert on_disk(folder) == {"a": "x", "c": "x"}
     assert not [*folder.glob(".*tmp*")]
+
+
+def test_a_table_that_is_half_written_is_waited_for(folder, monkeypatch):
+    sheet, path = opened(folder, "x", "y"), folder / "labels.csv"
+    give(sheet, a="x")
+    edited = path.read_text().replace(",x", ",y")
+    with path.open("w") as saving:
+        rest = iter([edited])
+        monkeypatch.setattr(time, "sleep", lambda _: print(*rest, end="", file=saving, flush=True))
+        sheet.refresh()
+    assert on_disk(folder) == {"a": "y"}
+
+
+def test_a_table_may_reach_the_images_through_a_link(folder, tmp_path_factory):
+    elsewhere = tmp_path_factory.mktemp("elsewhere")
+    (elsewhere / "link").symlink_to(folder)
+    (elsewhere / "mine.csv").write_text("path,label\nlink/a.png,x\n")
+    assert [*Sheet(elsewhere / "mine.csv", folder).table.marks] == [str(folder / "a.png")]
 
 
 def test_two_apps_share_one_table(folder):
