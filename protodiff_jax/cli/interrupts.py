@@ -53,6 +53,7 @@ def insistent_interrupts() -> Iterator[None]:
         if repeater.is_alive():
             repeater.join()
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        sys.unraisablehook = hook
+        if asked.is_set():  # Otherwise a hook that the command has set is still needed.
+            sys.unraisablehook = hook
     if asked.is_set():
         raise KeyboardInterrupt

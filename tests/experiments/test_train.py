@@ -307,7 +307,7 @@ def test_only_small_classes_in_groups_default_to_five_queries(
     np.savez(tmp_path / "data.npz", features=features, labels=labels)
     dataset = data.open_dataset(str(tmp_path / "data.npz"))
     dataset.splits["test"] = dataclasses.replace(dataset.splits["test"], groups=np.arange(6) // 3)
-    monkeypatch.setattr("protodiff_jax.experiments.evaluate.open_dataset", lambda *_: dataset)
+    monkeypatch.setattr("protodiff_jax.experiments.evaluate.open_dataset", lambda *_, **__: dataset)
     flags = ["--encoder=identity", "--data=any", "--episodes=2", "--method=classifier_baseline"]
     assert cli("eval", *flags, f"--out={tmp_path}/out.json")[0] == 0
     assert rows_of(tmp_path / "out.json")["classifier_baseline"]["query"] == queries

@@ -131,8 +131,10 @@ def test_it_says_how_many_checks_are_needed_or_that_none_would_do():
 
 def test_further_labels_change_less_and_less():
     features, labels = blobs(900, 4, 0.5)
-    few, many = (checks.recent_change(learn(features[:n], labels[:n]), features) for n in (8, 300))
-    assert few > 3 * many
+    fits = (learn(features[:count], labels[:count]) for count in (8, 20, 300))
+    too_few, few, many = (checks.recent_change(fit, features) for fit in fits)
+    assert too_few is None
+    assert few > 2 * many
 
 
 def rows_of(text):

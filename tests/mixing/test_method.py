@@ -66,8 +66,8 @@ def test_an_untrained_network_is_lda():
 
 def test_with_no_pool_it_is_lda():
     support, _, new, _ = make_problem(0)
-    models = [FewShotClassifier(name).fit(support, SHOTS) for name in ("mixing", "lda")]
-    np.testing.assert_array_equal(*(model.predict_proba(new) for model in models))
+    found = (chances(support, SHOTS, support[:0], new, name) for name in ("mixing", "lda"))
+    np.testing.assert_array_equal(*found)
 
 
 @given(seeds, st.sampled_from([1e-12, 1.0, 1e12]))
@@ -181,7 +181,7 @@ def test_degenerate_features_give_probabilities(case):
     if case == "repeats":
         assert answers[: len(SHOTS)].argmax(1).tolist() == SHOTS.tolist()
     if case == "one vast example":
-        without = chances(support, SHOTS, pool[1:], pool[1:])
+        without = FewShotClassifier().fit(support, SHOTS, pool[1:]).predict_proba(pool[1:])
         assert np.abs(answers[1:POOL] - without).mean() < 0.05
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from protodiff_jax.episodes import EpisodeSpec, index_classes
+from protodiff_jax.episodes import Episode, EpisodeSpec, index_classes
 from protodiff_jax.evaluation.scores import draw_episodes, score_episodes
 from protodiff_jax.models.names import METHODS
 from protodiff_jax.runtime import hosts, pod, process, sharding
@@ -48,10 +48,10 @@ def _watch(folder, index):
 
         return watched
 
-    def map_rows(function, rows, size, label, *rest, original=sharding.map_rows):
-        if label == "Scoring":
+    def map_rows(function, rows, size, *rest, original=sharding.map_rows):
+        if isinstance(rows, tuple) and isinstance(rows[-1], Episode):
             function = noting(function, lambda chunk: f"scored from {chunk[0][0]}")
-        return original(function, rows, size, label, *rest)
+        return original(function, rows, size, *rest)
 
     sharding.map_rows = map_rows
     files.write_text = noting(files.write_text, lambda path, _: f"wrote {path.name}")
