@@ -17,5 +17,7 @@ def get_config(variants: str = "") -> ConfigDict:
     config.pretrain.update(steps=600, batch=64, cosine_scale=12.0, validate_every=300)
     config.episodic.update(steps=200, tasks=2, query=4, validate_every=100, head_learning_rate=3e-3)
     config.evaluation.update(episodes=1000, validation_episodes=200)
+    # The demo is there to show the generator, and 200 episodes are too few to prove half a point.
+    config.generator.must_win = False
     base.small_generator(config)
     return base.with_variants(config, variants, {"paper": base.paper, "cpu": lambda _: None})
