@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +11,8 @@ import numpy as np
 
 from protodiff_jax.app.session import Session
 from protodiff_jax.app.table import Mark
-from protodiff_jax.errors import UserError, counted
+from protodiff_jax.data.images import digest
+from protodiff_jax.errors import UserError, counted, lookup
 from protodiff_jax.files import claim
 from protodiff_jax.labelling import checks, prediction, queue, saving, sorting, tuning
 from protodiff_jax.labelling.labeller import Labeller
@@ -20,16 +22,16 @@ def accept(session: Session, text: str) -> str:
     """Labels the images whose guesses the checks show to be right this often."""
     try:
         precision = float(text.replace(",", "."))
+        checks.check_precision(precision)
     except ValueError as error:
         raise UserError("Give a share between 0 and 1, as in 0.95.") from error
-    checks.check_precision(precision)
     labeller, adviser = _fitted(session), session.adviser
     if len(adviser.features) < len(session.images.files):
         raise UserError("Some images are still being encoded. Wait until that is done.")
-    least, refusal = prediction.accepted(labeller, precision, "Label {0} more under Check.")
+    numbers, cure = adviser.without_own_label(), "Label {0} more under Check."
+    least, refusal = prediction.accepted(labeller, precision, len(numbers), cure)
     if least == math.inf:
         return refusal[0]
-    numbers = adviser.without_own_label()
     found = queue.guesses(labeller, adviser.features, numbers)
     sure = {
         session.images.files[number]: Mark(str(label), guess=True, confidence=f"{confidence:.4f}")
@@ -56,9 +58,7 @@ def sort(session: Session, text: str) -> str:
 def save(session: Session, text: str) -> str:
     """Writes the classifier as `predict --save` does."""
     file, labeller = saving.file_of(_path(text)), _fitted(session)
-    with saving.locked(file):
-        saving.check_keeps(labeller, file)
-        saving.save(labeller, file)
+    _write(session, labeller, file, saving.save)
     return f"Saved. Use it with: protodiff predict --model={shlex.quote(str(file))} --query=PATH"
 
 
@@ -72,10 +72,7 @@ def export(session: Session, text: str) -> str:
         writing.write(labeller, path)
         return f"Wrote {path}. ONNX Runtime gives the classifier's answers with it."
     _check_outside(session, path)
-    file = path / saving.IN_FOLDER
-    with saving.locked(file):
-        saving.check_keeps(labeller, file)
-        saving.export(labeller, file)
+    _write(session, labeller, path / saving.IN_FOLDER, saving.export)
     return f"Wrote {path}. Copy it to any machine, and give it as --model."
 
 
@@ -111,10 +108,34 @@ JOBS: dict[str, tuple[str, Callable[[Session, str], str], str]] = {
 }
 
 
+def start(session: Session, name: str, text: str) -> None:
+    """Starts a job with what the user typed into its field."""
+    doing, work, _ = lookup(JOBS, name, "job")
+
+    def run() -> str:
+        try:
+            return work(session, text)
+        except UserError as error:  # The page has no flags.
+            return re.sub(r"[^.]*(--model|--overwrite).*", " Give another name.", str(error))
+
+    session.start(doing, run)
+
+
 def offers(session: Session) -> dict[str, str]:
     """What each job's field holds at first. The paths are beside the collection."""
     paths = {name: f"{session.images.path}{ending}" for name, (*_, ending) in JOBS.items()}
     return paths | {"accept": "0.95"}
+
+
+def _write(
+    session: Session, labeller: Labeller, file: Path, write: Callable[[Labeller, Path], None]
+) -> None:
+    """What this session wrote may be replaced, even if a label has been taken away since."""
+    with saving.locked(file):
+        if not file.is_file() or digest(file) not in session.written:
+            saving.check_keeps(labeller, file)
+        write(labeller, file)
+        session.written.add(digest(file))
 
 
 def _fitted(session: Session) -> Labeller:

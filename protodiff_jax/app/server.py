@@ -1,6 +1,5 @@
 """The app's web server. It answers this machine alone, and only at an address with its token."""
 
-import functools
 import logging
 import mimetypes
 import os
@@ -158,8 +157,7 @@ def _routes(session: Session) -> flask.Blueprint:
 
     @routes.post("/job/<name>")
     def job(name: str) -> views.Json:
-        doing, work, _ = lookup(finishing.JOBS, name, "job")
-        session.start(doing, functools.partial(work, session, _field("value", str)))
+        finishing.start(session, name, _field("value", str))
         return edited()
 
     return routes

@@ -25,11 +25,13 @@ class Session:
       first: the labeller that it started with, whose encoder is the one to tune.
       job: what the latest job is doing or has done.
       busy: whether that job is still running.
+      written: the digests of the classifiers that its jobs have written.
     """
 
     def __init__(self, data: Path, labels: Path | None, blank: Labeller) -> None:
         self.version, self._versions = 0, itertools.count(1)
         self.first, self.job, self.busy = blank, "", threading.Lock()
+        self.written: set[bytes] = set()
         self.images = Images(data.resolve())
         if labels is None and not data.is_dir():
             raise UserError(f"{data} is not a folder. Say where labels go, as --labels=FILE.csv.")

@@ -58,7 +58,7 @@ class Sheet:
         self._folder, self._classes_file = folder, path.with_name(f".{path.name}.json")
         self._lock = threading.Lock()
         self._stamps: tuple[object, object] = None, None
-        self._earlier_labels: dict[str, set[str]] = defaultdict(lambda: {""})
+        self._earlier_labels: dict[str, set[str | None]] = defaultdict(lambda: {None})
         with locked(path):
             self._take_in(self._stamps_now())
 
@@ -158,7 +158,7 @@ class Sheet:
                 "it there. Then make the change again."
             ) from error
         for file in marks:
-            self._earlier_labels[file].add(start.mark(file).label)
+            self._earlier_labels[file].add(start.says(file))
         self.table, self.classes, self._stamps = new, classes, self._stamps_now()
 
     @contextlib.contextmanager
@@ -177,8 +177,12 @@ class Sheet:
         mine, classes = self.table, self.classes
         if stamps[1] and stamps[1] != self._stamps[1]:
             classes = tuple(map(str, read_json(self._classes_file, FORMAT).get("classes", ())))
-        theirs = mine  # If the file is gone, the next change writes it again.
-        if stamps[0] and stamps[0] != self._stamps[0]:
+        theirs = mine
+        if not stamps[0] and mine.rows:
+            mine.write()
+            stamps = _stamp(mine.path), stamps[1]
+            self.notice = f"{mine.path.name} was gone, so it has been written again."
+        elif stamps[0] and stamps[0] != self._stamps[0]:
             theirs = table.read(mine.path, self._folder, filter(None, classes))
         missed = {
             file: row.mark
@@ -186,13 +190,14 @@ class Sheet:
             if row.step > theirs.last_step
             and os.path.isabs(file)
             and theirs.mark(file) != row.mark
-            and theirs.mark(file).label in self._earlier_labels[file]
+            and theirs.says(file) in {row.mark.label, *self._earlier_labels[file]}
         }
         if missed:
             self._store(theirs, missed, classes)
+            rows = counted(len(missed), "row", ",")
             self.notice = (
-                f"{mine.path.name} was saved without {counted(len(missed), 'label', ',')} that you "
-                "gave here, and has that again. To take a label away there, empty its cell."
+                f"{mine.path.name} was saved without your changes to {rows}, and has them again. "
+                "To take a label away there, empty its cell."
             )
         else:
             self.table, self.classes, self._stamps = theirs, _with_labels(classes, theirs), stamps

@@ -8,6 +8,7 @@ change that last set the row.
 import functools
 import os
 import re
+from collections import UserString
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,7 +20,7 @@ from protodiff_jax.data.locating import ImageFinder, Named
 from protodiff_jax.errors import UserError
 from protodiff_jax.files import printable, write_csv
 
-_COLUMNS = ("label", "check", label_tables.ACCEPTED, "confidence", "step")
+_COLUMNS = ("label", "check", columns.ACCEPTED, "confidence", columns.STEP)
 
 
 class Mark(NamedTuple):
@@ -43,16 +44,16 @@ class Mark(NamedTuple):
 
 
 class Row(NamedTuple):
-    """A row's cells, and what they say."""
+    """A row's cells, and what they say. `write_csv` leaves a `UserString` as it is."""
 
-    cells: list[str]
+    cells: list[str | UserString]
     mark: Mark
     step: int
 
 
 @dataclass(frozen=True)
 class Table:
-    """Rows by their image's `key_of`, or by their line if the image is missing.
+    """Rows by their image's `key_of`, or by their line if they name none.
 
     Attributes:
       titles: the rows above the header.
@@ -79,11 +80,15 @@ class Table:
         """An empty one if the image has no row."""
         return self.rows[file].mark if file in self.rows else Mark()
 
+    def says(self, file: str) -> str | None:
+        """An image's label, which may be empty. None if it has no row."""
+        return self.rows[file].mark.label if file in self.rows else None
+
     def with_marks(self, marks: Mapping[str, Mark], step: int) -> "Table":
         """The table after one change."""
         rows = dict(self.rows)
         for file, mark in marks.items():
-            cells = [*rows[file].cells] if file in rows else [""] * len(self.headers)
+            cells = [*(rows[file].cells if file in rows else [""] * len(self.headers))]
             name = _spelt(os.path.relpath(file, self.path.parent))
             check, guess = "yes" if mark.check else "", mark.label if mark.guess else ""
             values = name, mark.label, check, guess, mark.confidence, str(step)
@@ -94,8 +99,8 @@ class Table:
 
     def write(self) -> None:
         """Replaces the file, atomically."""
-        rows = [*self.titles, [*self.headers], *(row.cells for row in self.rows.values())]
-        write_csv(self.path, rows[0], rows[1:])
+        first, *others = [*self.titles, [*self.headers]]
+        write_csv(self.path, first, [*others, *(row.cells for row in self.rows.values())])
 
 
 def read(path: Path, folder: Path, classes: Iterable[str]) -> Table:
@@ -117,6 +122,8 @@ def read(path: Path, folder: Path, classes: Iterable[str]) -> Table:
         places.append(len(headers) if place is None else place)
         if place is None:
             headers.append(name)
+    theirs = set(range(len(found.headers))) - set(places)
+    written = dict(label_tables.open_table(path, finder, verbatim=True).rows) if theirs else {}
     rows: dict[str, Row] = {}
     for (line, cells), label in zip(found.rows, map(spelling.__getitem__, labels), strict=True):
         cells = cells + [""] * (len(headers) - len(cells))
@@ -124,21 +131,27 @@ def read(path: Path, folder: Path, classes: Iterable[str]) -> Table:
         guess = label_tables.is_guess(label, accepted, confidence)
         mark = Mark(label, label_tables.is_yes(check), guess, confidence if guess else "")
         cells[places[1]] = label
-        file = _locate(finder, Named(line, name, label), folder) or f"line {line}"
-        if file in rows and not label:
+        file = key_of(_locate(finder, Named(line, name, label, bool(step)), path), folder)
+        if not name or (file in rows and not label):
             file = f"line {line}"
         if file in rows and rows[file].mark.label not in ("", label):
-            raise UserError(f"Line {line} of {path} gives {name} a second label. Remove one.")
-        rows[file] = Row(cells, mark, int(step) if step.isdecimal() else 0)
+            raise UserError(
+                f"{path} has two rows for {name}: one says {rows[file].mark.label!r}, and line "
+                f"{line} says {label!r}. Remove one."
+            )
+        kept = [
+            UserString(written[line][x]) if x in theirs else cells[x] for x in range(len(cells))
+        ]
+        rows[file] = Row(kept, mark, int(step) if step.isdecimal() else 0)
     return Table(path, [row.cells for row in found.titles], tuple(headers), tuple(places), rows)
 
 
-def _locate(finder: ImageFinder, named: Named, folder: Path) -> str | None:
-    """Nothing for an image that is missing. Its row is kept all the same."""
+def _locate(finder: ImageFinder, named: Named, table: Path) -> str | Path:
+    """An image that is missing may come back, so it has the place that its name says."""
     try:
-        return key_of(finder.locate([named])[0], folder) if named.name else None
+        return finder.locate([named])[0]
     except UserError:
-        return None
+        return table.parent / named.name.replace("\0", "")
 
 
 def _spelt(name: str) -> str:

@@ -19,7 +19,7 @@ _AHEAD = 6
 # Below this % of changed guesses, more labels help little.
 _SETTLED = 5.0
 # Intervals that the page offers to reach, as ± points.
-_NARROWER = (10, 5, 3, 2, 1)
+_NARROWER = (10, 5, 3, 2)
 
 
 def state(session: Session, shown: Sequence[int]) -> Json:
@@ -114,7 +114,8 @@ def _accuracy(adviser: Adviser, waiting: int) -> Json | None:
     basis = counted(found.checks, "check", ",")
     advice = f"That is for the images that you have not labelled, from {basis}."
     for half_width in _NARROWER:
-        if 0 < (more := found.more_checks(half_width)) < waiting:
+        is_wider = found.high - found.low > 2 * half_width
+        if is_wider and (more := found.more_checks(half_width, waiting)):
             advice += f" About {more:,} more would narrow its 95% interval to ± {half_width}."
             break
     return {"figure": found.sentence(), "advice": advice}

@@ -113,7 +113,7 @@ def _read_support(arguments: argparse.Namespace, paths: list[str]) -> dict[Path,
     listed = read_labelled(
         arguments.support, arguments.nested, near=near, present=set(paths), label_column=column
     )
-    return {file: label for file, label in listed.labels.items() if file not in listed.guesses}
+    return listed.without_guesses().labels
 
 
 def _learn(

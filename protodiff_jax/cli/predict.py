@@ -100,7 +100,8 @@ def run(arguments: argparse.Namespace) -> None:
     # Standard output carries the table itself when no file does.
     stream = sys.stdout if arguments.out or not queries else sys.stderr
     own = _own_labels(support, queries)
-    notes.append(prediction.verdict(labeller, len(queries) - len(own) if own else math.inf))
+    waiting = len(queries) - len(own) if own else math.inf
+    notes.append(prediction.verdict(labeller, waiting))
     doubted = prediction.suspects(labeller)
     print(notes[-1], *prediction.describe_suspects(doubted), sep="\n", file=stream, flush=True)
     if arguments.save:
@@ -108,7 +109,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not queries:
         return
 
-    least, refusal = prediction.accepted(labeller, arguments.accept, _TO_ADD_CHECKS)
+    least, refusal = prediction.accepted(labeller, arguments.accept, waiting, _TO_ADD_CHECKS)
     answers, kept = _label(labeller, queries, arguments, own, least)
     skipped = len(queries) - len(answers)
     notes.append(
@@ -218,6 +219,10 @@ def _read_inputs(arguments: argparse.Namespace, known: list[str]) -> _Inputs:
     support = Labelled({}, frozenset())
     if arguments.support:
         support = _read_labelled(arguments, arguments.support, [*known, *classes])
+        # Checks vouch for a classifier of the user's labels, and not for one that knows a guess.
+        if support.guesses and (support.chosen or support.checks):
+            logger.info("Leaving out %s.", counted(len(support.guesses), "accepted guess", ","))
+            support = support.without_guesses()
         if not support.labels:
             raise UserError(f"No row of {arguments.support} has a label. Fill some in.")
     names = {*known, *classes, *support.labels.values()}
@@ -268,11 +273,7 @@ def _read_truth(arguments: argparse.Namespace, queries: list[Path], classes: set
 
 def _own_labels(support: "Labelled", queries: list[Path]) -> dict[Path, str]:
     """The queries that the user has labelled, as examples."""
-    labels = {
-        os.path.realpath(file): label
-        for file, label in support.labels.items()
-        if file not in support.guesses
-    }
+    labels = {os.path.realpath(x): label for x, label in support.without_guesses().labels.items()}
     files = {query: os.path.realpath(query) for query in queries if labels}
     return {query: labels[file] for query, file in files.items() if file in labels}
 

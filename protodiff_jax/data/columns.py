@@ -17,6 +17,8 @@ PATH_HEADERS = ("path", "filepath", "imagepath", "filename", "file", "image", "i
 LABEL_HEADERS = ("label", "class", "classname", "labels", "category", "choice")
 # Columns of our own tables that are not the label.
 _BOOKKEEPING = ("split", "confidence", "alternative", "check")
+# The app's table has these too. The first repeats a label while that is only a guess.
+ACCEPTED, STEP = "accepted_guess", "step"
 _NUMBER = re.compile(r"-?[0-9]+")
 _MEASUREMENT = re.compile(r"-?[0-9]*[.,][0-9]*[1-9][0-9]*(e-?[0-9]+)?|[0-9]{4}-[0-9]{2}-[0-9]{2}.*")
 # How a one-hot table, which has a column for each class, says yes or no.
@@ -100,10 +102,13 @@ def split_column(table: Table) -> int | None:
 
 def read_labels(table: Table, images: int, label_column: str | None) -> list[str] | None:
     """Each row's label, empty where it has none. None if no column could hold labels."""
+    taken = [images, split_column(table)]
+    if table.find(ACCEPTED) is not None:
+        taken += [table.find(ACCEPTED), table.find(STEP)]
     others = [
         index
         for index, header in enumerate(table.headers)
-        if index not in (images, split_column(table)) and plain(header) not in ("", *_BOOKKEEPING)
+        if index not in taken and plain(header) not in ("", *_BOOKKEEPING)
     ]
     column = table.find(label_column or "label")
     if column is None and label_column:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from protodiff_jax.data import columns, tables
+from protodiff_jax.data.columns import ACCEPTED, STEP
 from protodiff_jax.data.folders import files_at
 from protodiff_jax.data.locating import ImageFinder, Named
 from protodiff_jax.data.text import loosely
@@ -15,8 +16,6 @@ from protodiff_jax.errors import UserError
 
 # Hugging Face's and Roboflow's names for the table of the images in its folder.
 _OWN_TABLE = re.compile(r"metadata\.(csv|jsonl)|_classes\.csv", re.IGNORECASE)
-# The labelling app repeats a label in this column while it is only a guess.
-ACCEPTED = "accepted_guess"
 
 
 class Entry(NamedTuple):
@@ -91,6 +90,9 @@ def read_entries(
     splits, checks = columns.split_column(table), table.find("check")
     guess_columns = table.find(ACCEPTED), table.find("confidence")
     are_clusters = not label_column and table.headers == ["path", "cluster"]
+    # The app numbers the rows that it writes. If such an image has gone, no other stands in for it.
+    steps = None if guess_columns[0] is None else table.find(STEP)
+    exact = {line for line, cells in table.rows if steps is not None and cells[steps]}
     entries = []
     for (line, cells), label in zip(table.rows, labels, strict=True):
         accepted, confidence = ("" if place is None else cells[place] for place in guess_columns)
@@ -104,7 +106,7 @@ def read_entries(
             split = "" if splits is None else cells[splits]
             is_check = None if checks is None else is_yes(cells[checks])
             entries.append(Entry(cells[images], label, split, guessed, line, is_check))
-    files = finder.locate([Named(entry.line, entry.file, entry.label) for entry in entries])
+    files = finder.locate([Named(x.line, x.file, x.label, x.line in exact) for x in entries])
     return _once(path, [x._replace(file=file) for x, file in zip(entries, files, strict=True)])
 
 
@@ -124,13 +126,14 @@ def is_yes(cell: str) -> bool:
     return cell.lower() in ("yes", "true", "1")
 
 
-def _open(path: Path, finder: ImageFinder) -> tables.Table | None:
-    return tables.read_table(path, functools.partial(columns.find_header, knows=finder.knows))
+def _open(path: Path, finder: ImageFinder, verbatim: bool = False) -> tables.Table | None:
+    find_header = functools.partial(columns.find_header, knows=finder.knows)
+    return tables.read_table(path, find_header, verbatim)
 
 
-def open_table(path: Path, finder: ImageFinder) -> tables.Table:
-    """The table under its header. One that names no image is refused."""
-    if table := _open(path, finder):
+def open_table(path: Path, finder: ImageFinder, verbatim: bool = False) -> tables.Table:
+    """As `tables.read_table`. One that names no image is refused."""
+    if table := _open(path, finder, verbatim):
         return table
     raise UserError(
         f"No column of {path} names an image that is in {path.parent} or below it. Put the table "

@@ -41,6 +41,11 @@ class Labelled(NamedTuple):
     chosen: frozenset[Path] = frozenset()
     checks: frozenset[Path] = frozenset()
 
+    def without_guesses(self) -> "Labelled":
+        """The user's own labels."""
+        own = {file: label for file, label in self.labels.items() if file not in self.guesses}
+        return Labelled(own, frozenset(), self.chosen - self.guesses, self.checks - self.guesses)
+
 
 def read_labelled(
     path: Path,

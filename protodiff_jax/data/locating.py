@@ -26,11 +26,12 @@ _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
 
 class Named(NamedTuple):
-    """What a row says about its image."""
+    """What a row says about its image. An `exact` name is a path from the table's folder."""
 
     line: int
     name: str
     label: str
+    exact: bool = False
 
 
 class ImageFinder:
@@ -79,14 +80,14 @@ class ImageFinder:
 
     def locate(self, rows: Sequence[Named]) -> list[str]:
         """Each row's file. A missing one is refused, and so is a name that fits several."""
-        own = [self.beside(row.name, row.label) for row in rows]
+        own = [self._exactly(x.name) if x.exact else self.beside(x.name, x.label) for x in rows]
         if all(own):
             return [file for file in own if file]
         fits = []
         for row, file in zip(rows, own, strict=True):
             # The images are not all where they belong, so a bare name may be there by chance.
             is_sure = file and (row.name in self._present or re.search(r"[/\\]", row.name))
-            others = [] if is_sure else self._search(row.name, row.label)
+            others = [] if is_sure or row.exact else self._search(row.name, row.label)
             fits.append(_different([file, *others] if file else others))
         if missing := [row for row, files in zip(rows, fits, strict=True) if not files]:
             raise UserError(
@@ -102,6 +103,10 @@ class ImageFinder:
                     "into the folder that it is about."
                 )
         return [files[0] for files in fits]
+
+    def _exactly(self, name: str) -> str | None:
+        files = (os.path.normpath(self._table.parent / each) for each in _spellings(name))
+        return next((x for x in files if x in self._present or os.path.isfile(real_path(x))), None)
 
     def _search(self, name: str, label: str) -> list[str]:
         """Every file that a name could stand for."""

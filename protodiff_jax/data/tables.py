@@ -85,15 +85,18 @@ def header_with(*names: str) -> FindHeader:
     return find
 
 
-def read_table(path: Path, find_header: FindHeader) -> Table | None:
-    """The table under its header, without titles or blank rows. None if no header is found."""
+def read_table(path: Path, find_header: FindHeader, verbatim: bool = False) -> Table | None:
+    """The table under its header, without blank rows. None if no header is found.
+
+    If `verbatim`, a CSV file's cells keep their apostrophes, and their words for a missing value.
+    """
     suffix = path.suffix.lower()
     if suffix in _WORKBOOKS:
         sheets = _sheets(path)
     elif suffix in _RECORDS:
         sheets = [_records(path)]
     else:
-        sheets = [_csv(path, find_header)]
+        sheets = [_csv(path, find_header, verbatim)]
     found = [(header, rows) for rows in sheets if (header := find_header(rows[:_HEAD_ROWS]))]
     if len(found) > 1:
         raise UserError(f"{path} has a table on several sheets. Save one of them by itself.")
@@ -117,7 +120,7 @@ def _table(path: Path, header: Header, rows: list[Row]) -> Table:
     return Table(path, names, padded, titles)
 
 
-def _csv(path: Path, find_header: FindHeader) -> list[Row]:
+def _csv(path: Path, find_header: FindHeader, verbatim: bool) -> list[Row]:
     """The rows under the delimiter that gives the widest header."""
     text = read_text(path)
 
@@ -131,22 +134,24 @@ def _csv(path: Path, find_header: FindHeader) -> list[Row]:
         return min(len(header.names), max(below, default=1))
 
     with reading(path, "a CSV table"):
-        rows = [*_split(f"{text}\n{_END}", max(_DELIMITERS, key=width))]
+        rows = [*_split(f"{text}\n{_END}", max(_DELIMITERS, key=width), verbatim)]
     last = rows.pop()
     if last.cells != [_END]:
         raise UserError(f"Line {last.line} of {path} opens a quote that is never closed. Close it.")
     return rows
 
 
-def _split(text: str, delimiter: str) -> Iterator[Row]:
+def _split(text: str, delimiter: str, verbatim: bool = False) -> Iterator[Row]:
     # The csv module does not tell which cells had quotes, so the missing ones are emptied first.
     inside, words = f"[^{delimiter}\r\n]", "|".join(map(re.escape, MISSING))
     quoted_or_missing = f'(?<!{inside}) *(?:("(?:[^"]|"")*+")|(?:{words}) *(?!{inside}))'
-    lines = io.StringIO(re.sub(quoted_or_missing, r"\1", text), newline="")
+    lines = io.StringIO(text if verbatim else re.sub(quoted_or_missing, r"\1", text), newline="")
     reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1
     for cells in reader:
-        # Our own tables put an apostrophe before what a spreadsheet would run as a formula.
-        cells = [re.sub(r"^'(?='*[=+@-])", "", cell.strip()) for cell in cells]
+        cells = [cell.strip() for cell in cells]
+        if not verbatim:
+            # Our own tables put an apostrophe before what a spreadsheet would run as a formula.
+            cells = [re.sub(r"^'(?='*[=+@-])", "", cell) for cell in cells]
         if any(cells):
             yield Row(line, cells)
         line = reader.line_num + 1

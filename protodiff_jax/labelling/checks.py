@@ -17,7 +17,7 @@ from protodiff_jax.labelling.seen import CHECK
 # Guesses are accepted if checks as good as theirs would arise this rarely from worse guesses.
 # Many limits are tried, which can double the risk in all.
 RISK = 0.05
-_FEWEST_RECENT = 5
+_FEWEST_RECENT, _MOST_CHECKS = 5, 5000
 _Z = float(ndtri(0.975))
 
 
@@ -33,13 +33,20 @@ class Estimate(NamedTuple):
         """As the commands and the app give it."""
         return f"Estimated accuracy: {self.accuracy:.1f}% ({self.low:.1f} to {self.high:.1f})"
 
-    def more_checks(self, half_width: float) -> int:
-        """About how many more would bring the interval to ± this many points.
+    def more_checks(self, half_width: float, waiting: int) -> int | None:
+        """About how many more of the `waiting` images would bring the interval to ± so many points.
 
-        >>> Estimate(80.0, 65.0, 90.0, 40).more_checks(5)
-        210
+        None if no number would. A few checks may be lucky, so it goes by the interval's middle.
+
+        >>> Estimate(50.0, 9.5, 90.5, 2).more_checks(10, 100_000)
+        91
         """
-        return max(math.ceil(self.checks * (((self.high - self.low) / 2 / half_width) ** 2 - 1)), 0)
+        for more in range(min(waiting, _MOST_CHECKS)):
+            worth = _worth(self.checks + more, waiting - more)
+            low, high = interval((self.low + self.high) / 200, worth)
+            if high - low <= 2 * half_width:
+                return more
+        return None
 
 
 class Acceptance(NamedTuple):
@@ -87,8 +94,12 @@ def estimate(labeller: Labeller, waiting: float = math.inf) -> Estimate | None:
     if not (right.size and labeller.held_out_labels.max() >= 0):
         return None
     share, count = float(right.mean()), len(right)
-    worth = 1 / (1 / count + 1 / max(waiting, count))
-    return Estimate(100 * share, *interval(share, worth), count)
+    return Estimate(100 * share, *interval(share, _worth(count, waiting)), count)
+
+
+def _worth(checks: int, waiting: float) -> float:
+    """How many checks of an endless collection would say as much."""
+    return 1 / (1 / checks + 1 / max(waiting, checks))
 
 
 def check_precision(precision: float) -> None:

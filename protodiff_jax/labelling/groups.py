@@ -30,7 +30,7 @@ def clusters(features: np.ndarray, waiting: np.ndarray) -> list[np.ndarray]:
         return []
     sample = unit_rows(features[waiting[evenly(len(waiting), _SAMPLE)]].astype(np.float32))
     # These coordinates are no more than the rows, and give the same distances.
-    found = cluster(np.linalg.qr(sample.T, mode="r").T).clusters
+    found = cluster(np.transpose(np.linalg.qr(sample.T, mode="r"))).clusters
     means = np.stack([sample[found == number].mean(0) for number in range(found.max() + 1)])
     owners, distances = [], []
     for rows in np.array_split(waiting, len(waiting) // _SAMPLE + 1):

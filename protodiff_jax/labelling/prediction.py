@@ -128,10 +128,12 @@ def verdict(labeller: Labeller, waiting: float = math.inf) -> str:
     return f"{kind} accuracy: {review.accuracy:.1f}% on {review.examples:,} support images."
 
 
-def accepted(labeller: Labeller, precision: float | None, cure: str) -> tuple[float, list[str]]:
+def accepted(
+    labeller: Labeller, precision: float | None, waiting: float, cure: str
+) -> tuple[float, list[str]]:
     """The confidence from which guesses are accepted, and a sentence if none can be.
 
-    `cure` tells how to add checks, with {0} for their number.
+    `waiting` images have no label. `cure` tells how to add checks, with {0} for their number.
     """
     if precision is None:
         return -math.inf, []
@@ -139,7 +141,7 @@ def accepted(labeller: Labeller, precision: float | None, cure: str) -> tuple[fl
     if least < math.inf:
         return least, []
     count, right = len(checks.outcomes(labeller)[0]), f"right {100 * precision:g}% of the time"
-    if needed is None:
+    if needed is None or needed - count >= waiting:
         return least, [
             f"The checks show no guesses to be {right}. Label more images, or accept less."
         ]

@@ -1,4 +1,4 @@
-"""Copies labelled images into a folder for each class. It changes no file that is there."""
+"""Copies labelled images into a folder for each class. It overwrites nothing."""
 
 import itertools
 import os
@@ -52,21 +52,29 @@ def sort_images(labels: Mapping[Path, str | None], folder: Path, classes: Iterab
     """Copies each image into its class's folder, or with no label into `FOR_REVIEW`.
 
     An image that is in some class's folder already is not copied again, since someone may have
-    moved it there. All the `classes` are needed, to give each the same folder every time.
+    moved it there. A copy for review goes once its image is in a class's folder.
+    All the `classes` are needed, to give each the same folder every time.
     """
     names = folder_names([*classes, *filter(None, labels.values())])
     places: dict[bytes, set[str]] = defaultdict(set)
+    for_review: dict[bytes, str] = {}
     for inner in subfolders(folder) if folder.is_dir() else ():
         for sorted_file in walk_images(inner):
-            places[digest(sorted_file)].add(inner.name)
+            places[content := digest(sorted_file)].add(inner.name)
+            if inner.name == FOR_REVIEW:
+                for_review[content] = sorted_file
     copied = present = 0
     for file, label in labels.items():
-        name, found = FOR_REVIEW if label is None else names[label], places[digest(file)]
-        if name in found:
+        name, content = FOR_REVIEW if label is None else names[label], digest(file)
+        if name in places[content]:
             present += 1
-        elif not found - {FOR_REVIEW}:
+        elif not places[content] - {FOR_REVIEW}:
             _copy(file, folder / name)
             copied += 1
+            if (stale := for_review.pop(content, None)) and not os.path.samefile(
+                stale, real_path(file)
+            ):
+                os.remove(stale)
     return Sorted(copied, present, len(labels) - copied - present)
 
 

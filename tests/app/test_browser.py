@@ -154,6 +154,21 @@ def test_nothing_unseen_changes_and_a_group_keeps_its_strays(page, start, photos
     press("Enter")
     eventually(lambda: set(labels(photos).values()) == {class_of(stray)})
     expect(page.locator("#classes button[value=c5] kbd")).to_have_text("5")
+    expect(page.locator(".row")).to_have_count(80)
+    press("Control+z")
+    expect(page.locator(".row")).to_have_count(81)
+    page.get_by_text("Remove").nth(5).dblclick(delay=200)
+    expect(page.locator("#message")).to_contain_text("Removed c6")
+    assert page.locator(".row").count() == 80
+
+    before = labels(photos)
+    page.click("nav >> text=Guesses")
+    page.get_by_text("Show more").first.click()
+    page.locator("figure > img").first.click()
+    page.locator("figure > img").last.click(modifiers=["Control"])
+    press("5")
+    expect(page.locator("#message")).to_contain_text("1 of the selected")
+    assert labels(photos) == before
 
 
 def test_a_second_tab_and_a_spreadsheet_are_seen_at_once(page, start, photos, browser):

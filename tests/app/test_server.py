@@ -2,6 +2,7 @@
 
 import io
 import socket
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -124,20 +125,28 @@ def test_checks_give_the_estimate_that_predict_does_and_let_guesses_be_accepted(
     assert len(found.checks) == 20
     assert len(found.guesses) == app.state()["accepted"] == len(found.labels) - 26
     assert all(class_of(file) == label for file, label in found.labels.items())
-    assert "Copied 60 images" in app.job("sort", "sorted")
+    again = cli("predict", f"--encoder={encoder}", "--support=photos/labels.csv", "--query=photos")
+    assert again[1] == printed[1]
     app.post("undo")
-    assert app.state()["accepted"] == 0
+    assert "Copied 60 images" in app.job("sort", "sorted")
+    assert len([*Path("sorted/_unlabeled").iterdir()]) == 34
+    app.post("redo")
+    app.job("sort", "sorted")
+    assert len([*Path("sorted").glob("*/*")]) == 60
+    assert len([*Path("sorted/_unlabeled").iterdir()]) == 60 - len(found.labels)
 
 
 def test_jobs_replace_nothing_of_the_users(app, photos, tmp_path):
     assert "two classes or more" in app.job("save", "model")
     app.label_next(6)
     (tmp_path / "mine.onnx").write_text("mine")
-    assert "would be lost" in app.job("save", "mine.onnx")
+    assert app.job("save", "mine.onnx").endswith("would be lost. Give another name.")
     assert "not an earlier output" in app.job("export", "mine.onnx")
     for name in ("sort", "export", "tune"):
         assert "outside it" in app.job(name, photos / "inner")
     assert (tmp_path / "mine.onnx").read_text() == "mine"
+    assert "Saved" in app.job("save", "model")
+    app.post("undo")
     assert "Saved" in app.job("save", "model")
     assert FewShotClassifier.load("model").predict([photos / "blue-2.png"]) == ["blue"]
 

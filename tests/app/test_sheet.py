@@ -74,7 +74,7 @@ def test_a_spreadsheet_that_saves_an_old_copy_takes_nothing_back(folder):
         path.write_text(edited, encoding="utf-16")
         assert sheet.refresh()
         assert on_disk(folder) == {"a": "z", "b": "y", "c": "007", "d": "y"}
-    assert "without 2 labels" in sheet.notice
+    assert "changes to 2 rows" in sheet.notice
 
 
 def test_what_a_spreadsheet_removes_on_purpose_stays_removed(folder):
@@ -89,16 +89,16 @@ def test_what_a_spreadsheet_removes_on_purpose_stays_removed(folder):
 
 def test_the_users_other_rows_and_columns_stay(folder):
     path = folder / "labels.csv"
-    path.write_text("My photos\nid,breed,notes\na,x,torn\ngone,y,lent\nb,x,\n")
+    path.write_text("My photos\nid,breed,notes\na,x,-5\ngone,y,NA\nb,x,'=1\n")
     with pytest.raises(UserError, match="no class 'z'"):
         give(opened(folder), c="z")
     give(opened(folder), a="y", c="x")
     assert path.read_text().splitlines() == [
         "My photos",
         "id,breed,notes,label,check,accepted_guess,confidence,step",
-        "a.png,x,torn,y,,,,1",
-        "gone,y,lent,y,,,,",
-        "b,x,,x,,,,",
+        "a.png,x,-5,y,,,,1",
+        "gone,y,NA,y,,,,",
+        "b,x,'=1,x,,,,",
         "c.png,,,x,,,,1",
     ]
 
@@ -145,6 +145,31 @@ def test_a_table_may_reach_the_images_through_a_link(folder, tmp_path_factory):
     (elsewhere / "link").symlink_to(folder)
     (elsewhere / "mine.csv").write_text("path,label\nlink/a.png,x\n")
     assert [*Sheet(elsewhere / "mine.csv", folder).table.marks] == [str(folder / "a.png")]
+
+
+def test_a_label_stays_with_its_image_while_that_is_away(folder):
+    give(opened(folder, "x", "y"), a="x", b="x")
+    (folder / "day2").mkdir()
+    (folder / "a.png").rename(folder / "day2" / "a.png")
+    with pytest.raises(UserError, match="missing"):
+        on_disk(folder)
+    sheet = opened(folder)
+    assert [*sheet.table.marks] == [str(folder / "a.png"), str(folder / "b.png")]
+    (folder / "a.png").touch()
+    give(sheet, a="y")
+    assert on_disk(folder) == {"a": "y", "b": "x"}
+
+
+def test_deleted_columns_and_a_deleted_file_come_back(folder):
+    sheet, path = opened(folder, "x"), folder / "labels.csv"
+    give(sheet, a="x", b="x")
+    sheet.accept({str(folder / "c.png"): Mark("x", guess=True, confidence="0.9")})
+    path.write_text("path,label\na.png,x\nb.png,\nc.png,x\n")
+    for _ in range(2):
+        sheet.refresh()
+        assert on_disk(folder) == {"a": "x", "c": "x"}
+        assert read_labelled(path).guesses == {folder / "c.png"}
+        path.unlink()
 
 
 def test_two_apps_share_one_table(folder):

@@ -6,7 +6,7 @@
 import { drawClasses, forgetDigits, pressDigit, setUpClasses } from "./classes.js";
 import { classesView, finishView } from "./forms.js";
 import { gridView } from "./grid.js";
-import { $, figures, tabs } from "./parts.js";
+import { $, counted, figures, tabs } from "./parts.js";
 import { ask, change, poll, refresh, say, server } from "./server.js";
 import { checkView, queueView } from "./single.js";
 
@@ -50,7 +50,9 @@ function draw() {
 
 async function takeBack(path) {
   const answer = await change(path);
-  if (answer) view.undone?.(answer.images);
+  if (!answer) return;
+  say(`${path === "undo" ? "Undone" : "Redone"}: ${counted(answer.images.length, "label")}.`);
+  view.undone?.(answer.images);
 }
 
 function turn(steps) {
@@ -59,7 +61,7 @@ function turn(steps) {
 
 function actionOf(event) {
   const { key, shiftKey, target } = event;
-  const isTyping = target.matches("input") && (target.value || !target.closest("footer"));
+  const isTyping = target.matches("input") && target.value !== target.defaultValue;
   if ((event.ctrlKey || event.metaKey) && !event.altKey) {
     const path = { z: shiftKey ? "redo" : "undo", y: "redo" }[key.toLowerCase()];
     return path && !isTyping && (() => takeBack(path));

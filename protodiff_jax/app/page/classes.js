@@ -86,8 +86,13 @@ export function setUpClasses(giving) {
   $("#finding").onsubmit = (event) => {
     event.preventDefault();
     const found = matches();
-    if ($("#find").value.trim() && found.length) choose(found[highlighted % found.length]);
-    else add($("#find").value);
+    const typed = $("#find").value.trim();
+    if (typed && found.length) return choose(found[highlighted % found.length]);
+    leave();
+    if (!typed) return;
+    $("#new").value = typed;
+    $("#new").focus();
+    say(`No class has "${typed}" in its name. Enter adds it as a class, and Esc does not.`, true);
   };
   $("#adding").onsubmit = (event) => (event.preventDefault(), add($("#new").value));
   $(".boxes").onkeydown = (event) => {

@@ -23,10 +23,11 @@ export function classesView() {
 
   function row({ name }, place) {
     if (!name) return "";
-    const input = element("input", { value: name, ariaLabel: `The name of ${name}` });
+    const input = element("input", { defaultValue: name, ariaLabel: `The name of ${name}` });
     const rename = async (to) => (await change("rename", { name, to })) && say(`${name} is now ${to}.`);
     const remove = async () => (await change("remove", { name })) && say(`Removed ${name} and its labels. Undo brings them back.`);
-    const buttons = [element("button", {}, "Rename"), button("Remove", remove)];
+    // The second click of a double click would remove the class that moves up.
+    const buttons = [element("button", {}, "Rename"), button("Remove", (event) => event.detail < 2 && remove())];
     return form(input, rename, element("kbd", {}, keyOf(place)), input, ...buttons);
   }
 

@@ -15,13 +15,14 @@ export function gridView(list, ifEmpty) {
   const observer = new IntersectionObserver(watch, { root: $("#view"), rootMargin: "400px" });
   let selected = [];
   let group = null; // A whole section is selected, beyond the images that it shows.
+  let warned = false; // The user has been told that part of the selection is out of sight.
 
   const all = () => [...$("#view").querySelectorAll("figure")];
   const cardOf = (made) => server.state.cards[numbers.get(made)];
 
   function select(chosen, scroll = false) {
     for (const made of selected) made.classList.remove("selected");
-    [selected, group] = [chosen, null];
+    [selected, group, warned] = [chosen, null, false];
     for (const made of selected) made.classList.add("selected");
     selected.at(-1)?.focus({ preventScroll: true });
     if (scroll) selected.at(-1)?.scrollIntoView({ block: "nearest" });
@@ -85,7 +86,12 @@ export function gridView(list, ifEmpty) {
 
   function mayLabel() {
     if (!selected.length) say("Select an image first, by a click or an arrow key.", true);
-    return selected.length && mayChange(group?.shown ?? selected.at(-1).firstChild);
+    if (!selected.length || !mayChange(group?.shown ?? selected.at(-1).firstChild)) return false;
+    const hidden = selected.filter((made) => !inSight(made.firstChild)).length;
+    if (group || !hidden || warned) return true;
+    warned = true;
+    say(`Nothing was changed, since ${hidden} of the selected are out of sight. Press again to change them all.`, true);
+    return false;
   }
 
   const view = {
