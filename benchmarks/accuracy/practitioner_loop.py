@@ -17,6 +17,7 @@ from benchmarks.accuracy.practitioner_sets import interval
 from benchmarks.accuracy.practitioner_tasks import print_table
 from protodiff_jax.hub.names import DEFAULT_ENCODER
 from protodiff_jax.labelling import checks, queue
+from protodiff_jax.labelling.groups import new_groups
 from protodiff_jax.labelling.labeller import Labeller
 from protodiff_jax.labelling.seen import CHECK, CHOSEN, Seen
 
@@ -140,7 +141,7 @@ def groups(photos: Sets, draws: int) -> None:
                 person.waiting = np.flatnonzero(labels != hidden)
                 person.follow_queue(rounds=4)
                 waiting = np.union1d(person.waiting, np.flatnonzero(labels == hidden))
-                named = queue.new_groups(person.labeller, images.features, waiting)
+                named = new_groups(person.labeller, images.features, waiting)
                 first = queue.next_to_label(person.labeller, images.features, waiting, 5)
                 outcome += [
                     hidden in [labels[x[0]] for x in named],
