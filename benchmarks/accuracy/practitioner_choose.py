@@ -124,7 +124,7 @@ def main() -> None:
             scale()
         else:
             wanted = {"report": sets.REPORTING, "tuning": sets.TUNING}[name]
-            compare(sets.open_sets(arguments.data, wanted), arguments.draws)
+            compare(sets.opener(arguments)(wanted), arguments.draws)
 
 
 if __name__ == "__main__":

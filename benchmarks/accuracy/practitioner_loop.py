@@ -159,7 +159,7 @@ def groups(photos: Sets, draws: int) -> None:
 
 def main() -> None:
     arguments = sets.parse_arguments(__doc__, "loop", 40)
-    opened = sets.open_sets(arguments.data, SETS)
+    opened = sets.opener(arguments)(SETS)
     photos = {name: (each.seen(DEFAULT_ENCODER), each.labels) for name, each in opened.items()}
     for name in arguments.tables.split(","):
         {"loop": loop, "groups": groups}[name](photos, arguments.draws)

@@ -7,7 +7,6 @@ Every row of a table gets the same draws, and goes through the code that `predic
 get a quarter as many draws as one shot.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -17,7 +16,7 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.accuracy import practitioner_sets as sets
-from benchmarks.accuracy.practitioner_sets import Photos, interval
+from benchmarks.accuracy.practitioner_sets import Opener, Photos, interval
 from benchmarks.accuracy.practitioner_tasks import print_table
 from protodiff_jax.hub.names import BEST_ENCODER, DEFAULT_ENCODER
 from protodiff_jax.labelling import class_names, evidence
@@ -70,7 +69,7 @@ def score(
     return Scores(np.array(accuracies), np.array(errors))
 
 
-def report(open_sets: Callable[..., dict[str, Photos]], draws: int) -> None:
+def report(open_sets: Opener, draws: int) -> None:
     photos = open_sets(sets.REPORTING)
     rows: dict[str, tuple[Labeller, Renaming | None]] = {
         "The default": (Labeller(encoder=DEFAULT_ENCODER), None),
@@ -99,7 +98,7 @@ def report(open_sets: Callable[..., dict[str, Photos]], draws: int) -> None:
     print_table(("No example", *photos, "Mean"), ((k, *v, v.mean()) for k, v in both.items()))
 
 
-def tuning(open_sets: Callable[..., dict[str, Photos]], draws: int) -> None:
+def tuning(open_sets: Opener, draws: int) -> None:
     """Other encoders, and each constant on either side of its value."""
     photos = open_sets(sets.TUNING)
 
@@ -128,7 +127,7 @@ def tuning(open_sets: Callable[..., dict[str, Photos]], draws: int) -> None:
     print_table(("", "Shots", *photos, "Mean", "ECE"), rows())
 
 
-def precision(open_sets: Callable[..., dict[str, Photos]], draws: int) -> None:
+def precision(open_sets: Opener, draws: int) -> None:
     """What `:bfloat16` costs. A processor without instructions for it takes long over this."""
     photos = open_sets({name: sets.TUNING[name] for name in ("clothing", "steel")})
 
@@ -150,7 +149,7 @@ TABLES = {each.__name__: each for each in (report, tuning, precision)}
 def main() -> None:
     arguments = sets.parse_arguments(__doc__, "report", 20)
     for name in arguments.tables.split(","):
-        TABLES[name](functools.partial(sets.open_sets, arguments.data), arguments.draws)
+        TABLES[name](sets.opener(arguments), arguments.draws)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ Each is one task with all of its classes. Encoding is slow, so a class gives its
 
 import argparse
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from string import ascii_lowercase
 from typing import NamedTuple
@@ -86,7 +86,11 @@ class Photos(NamedTuple):
             yield np.isin(np.arange(len(self.labels)), rows)
 
 
-def open_sets(data: Path, sets: dict[str, tuple[list[str], int]]) -> dict[str, Photos]:
+Folders = dict[str, tuple[list[str], int]]
+Opener = Callable[[Folders], dict[str, Photos]]
+
+
+def open_sets(data: Path, sets: Folders) -> dict[str, Photos]:
     opened = {}
     for name, (folders, most) in sets.items():
         classes: dict[str, list[Path]] = {}
@@ -104,7 +108,15 @@ def parse_arguments(description: str | None, tables: str, draws: int) -> argpars
     parser.add_argument("--data", type=Path, default=Path("data"))
     parser.add_argument("--tables", default=tables)
     parser.add_argument("--draws", type=int, default=draws)
+    parser.add_argument("--without", nargs="*", default=(), metavar="SET", help="sets to leave out")
     return parser.parse_args()
+
+
+def opener(arguments: argparse.Namespace) -> Opener:
+    """`open_sets`, for the data and the sets that the command line gives."""
+    return lambda sets: open_sets(
+        arguments.data, {name: each for name, each in sets.items() if name not in arguments.without}
+    )
 
 
 def interval(values: np.ndarray, sign: str = "", digits: int = 1) -> str:

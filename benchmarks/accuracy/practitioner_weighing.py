@@ -7,8 +7,7 @@ All rows get the same draws, and go through the code that `predict` runs. A set 
 classes gets a quarter of the draws.
 """
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
@@ -20,7 +19,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from benchmarks.accuracy import practitioner_sets as sets
-from benchmarks.accuracy.practitioner_sets import Photos, interval
+from benchmarks.accuracy.practitioner_sets import Opener, Photos, interval
 from benchmarks.accuracy.practitioner_tasks import print_table
 from protodiff_jax.hub.names import DEFAULT_ENCODER, PLAIN_ENCODER
 from protodiff_jax.labelling.labeller import Labeller
@@ -28,7 +27,6 @@ from protodiff_jax.methods import weighing
 from protodiff_jax.methods.calibration import expected_calibration_error
 
 WEIGHED, LDA = Labeller(encoder=DEFAULT_ENCODER), Labeller("lda", PLAIN_ENCODER)
-Opener = Callable[..., dict[str, Photos]]
 Rows = Iterator[tuple[object, ...]]
 
 
@@ -235,7 +233,7 @@ TABLES = {each.__name__: each for each in (gain, peers, pool, shift, mistakes, r
 def main() -> None:
     arguments = sets.parse_arguments(__doc__, "gain", 40)
     for name in arguments.tables.split(","):
-        TABLES[name](functools.partial(sets.open_sets, arguments.data), arguments.draws)
+        TABLES[name](sets.opener(arguments), arguments.draws)
 
 
 if __name__ == "__main__":
