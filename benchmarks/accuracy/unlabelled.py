@@ -294,14 +294,14 @@ class Benchmark:
                 features = random.standard_normal((len(labels), 1536), np.float32)
                 features += 0.3 * random.standard_normal((500, 1536), np.float32)[labels]
                 support, queries = Seen.of(features[:1500]), features[1500:]
-                for pool in (None, queries):
+                for method, pool in (("lda", None), ("mixing", queries)):
                     start = time.process_time()
-                    labeller = Labeller("mixing").learn(support, labels[:1500], unlabelled=pool)
+                    labeller = Labeller(method).learn(support, labels[:1500], unlabelled=pool)
                     found = labeller.probabilities(queries).argmax(1)
                     seconds = time.process_time() - start
                     right = float(100 * (found == labels[1500:]).mean())
                     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-                    yield [count, f"`{labeller.fitted_method}`", right, seconds, peak]
+                    yield [count, f"`{method}`", right, seconds, peak]
 
         table(
             "A large job", ["Pool", "Method", "Accuracy", "CPU seconds", "Peak GB so far"], rows()
