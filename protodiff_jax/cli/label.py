@@ -25,10 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Serves the app until Ctrl-C."""
+    from threadpoolctl import threadpool_limits
+
     from protodiff_jax.app import server
     from protodiff_jax.app.session import Session
     from protodiff_jax.labelling.labeller import Labeller
 
+    # The app has a thread for each job, and BLAS's own threads would spin on the same cores.
+    threadpool_limits(1, "blas")
     encoder = arguments.encoder or (None if arguments.workdir else arguments.default_encoder)
     with server.listen(arguments.port) as listening:
         blank = Labeller(encoder=encoder, workdir=arguments.workdir)

@@ -4,6 +4,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from protodiff_jax.errors import UserError
+from protodiff_jax.methods import arrays
 
 FALSE_ALARMS = 0.05
 _ROWS_AT_ONCE = 256
@@ -62,9 +63,7 @@ def threshold(
 
 
 def _class_sums(support: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    sums = np.zeros((labels.max() + 1, support.shape[1]))
-    np.add.at(sums, labels, support)
-    return sums
+    return arrays.segment_sum(support.astype(float), labels, labels.max() + 1)
 
 
 def _unit(rows: np.ndarray) -> np.ndarray:
