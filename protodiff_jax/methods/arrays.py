@@ -76,7 +76,7 @@ def top_k(rows: Any, k: int) -> tuple[Any, Any]:
     return np.take_along_axis(rows, places, 1), places
 
 
-def segment_sum(rows: Any, segments: Int[Array, " row"], total: int) -> Any:
+def segment_sum(rows: Any, segments: Int[Array | np.ndarray, " row"], total: int) -> Any:
     """The sum of the rows in each of `total` segments."""
     if namespace(rows) is jnp:
         return jax.ops.segment_sum(rows, segments, total)
