@@ -61,6 +61,13 @@ def shown(page):
     return [*COLOURS][levels.index(max(levels))]
 
 
+def click_once_loaded(image, **options):
+    """The page refuses to label an image that has not been drawn yet."""
+    image.scroll_into_view_if_needed()
+    expect(image).to_have_js_property("complete", True)
+    image.click(**options)
+
+
 def expect_count(page, count):
     expect(page.locator("#counts")).to_contain_text(f"{count} of")
 
@@ -135,7 +142,7 @@ def test_nothing_unseen_changes_and_a_group_keeps_its_strays(page, start, photos
     size = int(group.locator("h2 small").inner_text().split()[0])
     press("4")
     expect(page.locator("#message")).to_contain_text("Select an image first")
-    group.locator("figure > img").first.click()
+    click_once_loaded(group.locator("figure > img").first)
     page.evaluate("document.querySelector('main').scrollTop = 900")
     press("4")
     expect(page.locator("#message")).to_contain_text("out of sight")
@@ -164,8 +171,8 @@ def test_nothing_unseen_changes_and_a_group_keeps_its_strays(page, start, photos
     before = labels(photos)
     page.click("nav >> text=Guesses")
     page.get_by_text("Show more").first.click()
-    page.locator("figure > img").first.click()
-    page.locator("figure > img").last.click(modifiers=["Control"])
+    click_once_loaded(page.locator("figure > img").first)
+    click_once_loaded(page.locator("figure > img").last, modifiers=["Control"])
     press("5")
     expect(page.locator("#message")).to_contain_text("1 of the selected")
     assert labels(photos) == before
@@ -174,10 +181,11 @@ def test_nothing_unseen_changes_and_a_group_keeps_its_strays(page, start, photos
 def test_a_second_tab_and_a_spreadsheet_are_seen_at_once(page, start, photos, browser):
     (photos / "labels.csv").write_text("path,label\nred-0.png,red\ngreen-1.png,green\n")
     start()
+    expect(page.locator("aside .guess")).to_be_visible()
     other = browser.new_page()
     other.goto(page.url)
     page.click("nav >> text=Guesses")
-    page.locator("figure > img").first.click()
+    click_once_loaded(page.locator("figure > img").first)
     expect(page.locator("figure .guess").first).to_be_visible()
     page.keyboard.press("Enter")
     expect_count(other, 3)
