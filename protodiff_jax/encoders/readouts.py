@@ -17,6 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from protodiff_jax.prototypes import unit
+
 # How many of the model's vectors each read-out has, and its share of the joined vector's length².
 PARTS = {"subject": 1, "middle": 2, "texture": 3, "layout": 4, "rim": 2}
 _SHARES = {"subject": 0.25, "middle": 0.35, "texture": 0.15, "layout": 0.2, "rim": 0.05}
@@ -61,12 +63,8 @@ def read_out(
         "rim": [(tokens * outer[..., None]).max(1) for tokens in (first, last)],
     }
     pieces = [
-        _unit(vector) * (_SHARES[name] / count) ** 0.5
+        unit(vector) * (_SHARES[name] / count) ** 0.5
         for name, count in PARTS.items()
         for vector in found[name]
     ]
     return jnp.concatenate(pieces, axis=1)
-
-
-def _unit(rows: Array) -> Array:
-    return rows / jnp.sqrt(jnp.square(rows).sum(1, keepdims=True) + 1e-12)
