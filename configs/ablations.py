@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 from protodiff_jax import published
 from protodiff_jax.ablation import Ablation, Row
 from protodiff_jax.configs import base, imp_omniglot_semi, mini_1shot, mini_dinov2
+from protodiff_jax.configuration import flatten
 from protodiff_jax.errors import UserError, lookup
 
 Entry = Callable[[str], Ablation]
@@ -51,12 +52,18 @@ def _seeds(variants: str) -> tuple[int, ...]:
     return (0,) if {"cpu", "dinov2", "smoke"} & {*variants.split(",")} else (0, 1, 2)
 
 
+def _mini(variants: str) -> ConfigDict:
+    """`mini_1shot`, in which a generator that loses is shown to."""
+    config = base.with_variants(base.get_config(), variants, _VARIANTS)
+    config.generator.must_win = False
+    return config
+
+
 def on_mini(title: str, rows: Sequence[Row], reference: str = "", **options: Any) -> Entry:
-    """Rows that change `mini_1shot`, at 1 and 5 shots. A generator that loses is shown to."""
+    """Rows that change `mini_1shot`, at 1 and 5 shots."""
 
     def entry(variants: str) -> Ablation:
-        config = base.with_variants(base.get_config(), variants, _VARIANTS)
-        config.generator.must_win = False
+        config = _mini(variants)
         return Ablation(title, config, rows, reference, (1, 5), _seeds(variants), **options)
 
     return entry
@@ -100,6 +107,43 @@ def values(key: str, settings: Iterable[Any] | dict[str, Any], **options: Any) -
 def _trained(row: Row) -> Row:
     """A row that keeps its trained weights even if they are worse, so that a loss shows."""
     return dataclasses.replace(row, changes={**row.changes, "episodic.keep_start": False})
+
+
+def together(variants: str) -> Ablation:
+    """Three recipes that train the encoder with the denoiser, and their baselines, for as long."""
+    start = flatten(_mini(variants))
+
+    def row(label: str, variant: str, method: str, series: str) -> Row:
+        changes = {
+            key: value
+            for key, value in flatten(_mini(f"{variants},{variant}")).items()
+            if value != start[key] and not key.startswith(("encoder.", "pretrain."))
+        }
+        return _trained(Row(label, changes | {"episodic.baseline_steps": 0}, method, series))
+
+    rows = [
+        row("no generator", "paper", "meta_baseline", "published recipe"),
+        row("paper", "paper", "protodiff", "published recipe"),
+        row("reference", "reference", "protodiff", "published recipe"),
+        row("no generator", "joint", "meta_baseline", "our recipe"),
+        row("joint", "joint", "protodiff", "our recipe"),
+    ]
+    return on_mini("Trained together", rows, "no generator")(variants)
+
+
+def paper_choices(variants: str) -> Ablation:
+    """The paper's stage 2, with one of its choices changed in each row."""
+    rows = [
+        Row("no generator", method="meta_baseline"),
+        Row("paper"),
+        Row("schedule that ends in noise", {"generator.schedule": "cosine"}),
+        Row("one sampling step", {"sampler.steps": 1}),
+        Row("16 samples", {"sampler.samples": 16}),
+        *values("generator.beta", {"β = 1": 1.0, "β = 100": 100.0}),
+        Row("Adam", {"episodic.optimizer": "adam", "episodic.head_learning_rate": 1e-4}),
+        Row("cross-entropy from noise", {"generator.classify_from_noise": True}),
+    ]
+    return on_mini("The paper's choices", rows, "no generator")(f"{variants},paper_episodes")
 
 
 _GENERATORS = {
@@ -184,6 +228,8 @@ ABLATIONS = PROTODIFF_TABLE | {
         "Baselines", [Row(method, method=method) for method in _METHODS], "meta_baseline"
     ),
     "recipe": on_mini("Recipe", [_trained(row) for row in _RECIPE], "default"),
+    "together": together,
+    "paper_choices": paper_choices,
     "imp_tied": on_omniglot(
         "Variances", values("learner.tied", {"tied": True, "separate": False}, method="imp"), "tied"
     ),
