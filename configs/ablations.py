@@ -30,7 +30,8 @@ DDIM = {
 def cpu(config: ConfigDict) -> None:
     """`mini_1shot:cpu`'s encoder, frozen, under a denoiser that trains in seconds."""
     mini_1shot.cpu(config)
-    config.encoder.frozen, config.sampler.gate = True, 0.0
+    config.encoder.frozen = True
+    config.sampler.update(gate=0.0, fade=0.0)
     config.episodic.update(steps=300, tasks=4, query=15, validate_every=300)
     config.episodic.head_learning_rate = 3e-3
     config.generator.update(layers=1, width=32, heads=4, mlp_width=32, dropout=0.0)

@@ -155,6 +155,7 @@ def get_config() -> ConfigDict:
         "samples": 1,
         "latent_scale": 0.0,  # the standard deviation of the latent of `vae` and `flow`
         "gate": 0.1,  # the memory has no say on a task this far from its domain; 0 for no gate
+        "fade": 0.5,  # its correction shrinks with this power of a class's number of examples
         "bfloat16": False,  # test with the transformer's matrix products in bfloat16
     }
     config.evaluation = {

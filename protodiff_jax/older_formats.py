@@ -18,6 +18,7 @@ _BEFORE_THE_KEY = {
     "generator.blend_partners": 1,
     "generator.must_win": False,
     "sampler.gate": 0.0,
+    "sampler.fade": 0.0,
 }
 
 

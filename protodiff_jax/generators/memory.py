@@ -28,6 +28,8 @@ class Memory:
       blend_floor: the least move, as a share of the greatest.
       blend_partners: a class moves towards the mean of so many.
       gate: the limit of `familiarity`; 0 for no gate.
+      shot: the correction is whole for a class of so many examples, or fewer.
+      fade: beyond that, it shrinks with this power of their number.
       means: none until a stage's weights are at hand.
       forgotten: the classes that may not be recalled.
     """
@@ -36,6 +38,8 @@ class Memory:
     blend_floor: float = 1.0
     blend_partners: int = 4
     gate: float = 0.0
+    shot: int = 1
+    fade: float = 0.0
     means: Any = None
     forgotten: Bool[Array, " classes"] | None = None
 
@@ -64,6 +68,15 @@ class Memory:
             for sharpness in _SHARPNESSES
         ]
         return jnp.einsum("twsc,csd->twsd", jnp.stack(weights), directions)
+
+    def trust(self, vanilla: Vectors, shots: ArrayLike) -> Float[Array, "#way 1 1"]:
+        """The share of its correction that each class takes, given its number of examples.
+
+        The more examples a class has, the less their mean is off, and the less the memory knows
+        better.
+        """
+        share = (self.shot / jnp.maximum(shots, self.shot)).reshape(-1, 1, 1) ** self.fade
+        return share * self.familiarity(vanilla) if self.gate else share
 
     def familiarity(self, vanilla: Vectors) -> Array:
         """From 1 for a task like the training classes' to 0 for one from another domain.

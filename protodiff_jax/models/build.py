@@ -152,7 +152,7 @@ def _add_model(plan: Plan, shared: _Reader, method: str, frozen: bool) -> None:
     source, overfitting = STAGE_ONE if frozen else "", None
     baselines: tuple[str, ...] = ()
     if parts.generator:
-        generator, memory = _generator(reader, parts.generator), _memory(reader, plan.pretrained)
+        generator, memory = _generator(reader, parts.generator), _memory(reader, plan)
         head = Head(head.learner, generator, memory, reader["generator.detach"])
         if not frozen and reader["generator.follow"]:
             source = parts.baselines[0]
@@ -186,11 +186,16 @@ def _generator(reader: _Reader, kind: type[Generator]) -> Generator:
     )
 
 
-def _memory(reader: _Reader, pretrained: bool) -> Memory | None:
+def _memory(reader: _Reader, plan: Plan) -> Memory | None:
+    blend = 0.0 if plan.pretrained else reader["generator.blend"]
     memory = Memory(
-        blend=0.0 if pretrained else reader["generator.blend"],
+        blend=blend,
         blend_floor=reader["generator.blend_floor"],
         blend_partners=reader["generator.blend_partners"],
         gate=reader["sampler.gate"],
+        # The memory explains a blended class wholly, so on those a generator learns to trust it as
+        # at one shot, however many examples they have.
+        shot=1 if blend else plan.train_spec.shot,
+        fade=reader["sampler.fade"],
     )
     return memory if reader["generator.memory"] else None

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from einops import rearrange
 from flax import linen as nn
 from jax.tree_util import Partial
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from protodiff_jax.data.augment import View
 from protodiff_jax.diffusion import average_probabilities
@@ -161,17 +161,22 @@ class Head:
         return params
 
     def generate(
-        self, weights: Weights, key: PRNGKeyArray, vanilla: Vectors, how: Any = Generator.sample
+        self,
+        weights: Weights,
+        key: PRNGKeyArray,
+        vanilla: Vectors,
+        shots: ArrayLike,
+        how: Any = Generator.sample,
     ) -> Float[Array, "sample way slot dim"]:
-        """A test's prototypes. They move only as far as the task is familiar to the memory."""
+        """A test's prototypes. `shots` counts the examples of each class, or of all alike."""
         assert self.generator
         variables, memory = (
             {"params": weights["params"].get("generator", {})},
             self.recalling(weights),
         )
         drawn: Any = self.generator.apply(variables, key, vanilla, memory, method=how)
-        if memory and memory.gate:
-            return vanilla + memory.familiarity(vanilla) * (drawn - vanilla)
+        if memory:
+            return vanilla + memory.trust(vanilla, shots) * (drawn - vanilla)
         return drawn
 
     def fit(self, weights: Weights, key: PRNGKeyArray, task: Task) -> Fitted:
@@ -181,7 +186,8 @@ class Head:
             support=whiten(whitening, task.support), unlabelled=whiten(whitening, task.unlabelled)
         )
         vectors, mask = self.bound(weights["params"]).prototypes(task)
-        samples = self.generate(weights, key, vectors) if self.generator else vectors[None]
+        shots = jnp.zeros(task.way).at[task.support_labels].add(task.support_mask)
+        samples = self.generate(weights, key, vectors, shots) if self.generator else vectors[None]
         return {"vectors": samples, "mask": mask}
 
     def score(self, weights: Weights, fitted: Fitted, queries: Array) -> Array:

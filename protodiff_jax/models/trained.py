@@ -28,7 +28,9 @@ from protodiff_jax.workdir.folder import STAGE_ONE, Record, Workdir
 
 # The keys that a test may change, since no gradient depends on them.
 TEST_TIME_KEYS = (
-    *(f"sampler.{key}" for key in ("name", "steps", "samples", "latent_scale", "bfloat16", "gate")),
+    *(f"sampler.{key}" for key in ("name", "steps", "samples", "latent_scale", "bfloat16")),
+    "sampler.gate",
+    "sampler.fade",
     "learner.threshold",
     "generator.must_win",
 )

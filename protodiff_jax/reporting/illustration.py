@@ -58,6 +58,7 @@ class Illustration:
         self.support_examples, self.query_examples, _ = np.split(examples, sections)
         self.support, self.queries, self.unlabelled = np.split(features, sections)
         self.way = int(episode.support_labels.max()) + 1
+        self.shot = len(episode.support_labels) // self.way
 
     def _read(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """These rows of the split, as the encoder's inputs and as features."""
@@ -99,21 +100,21 @@ class Illustration:
         last = self.plan.settings["generator.timesteps"]
         return np.linspace(last, 0, min(PATH_STEPS, last) + 1).round().astype(int)
 
-    def _samples(self, key: PRNGKeyArray, vanilla: Vectors) -> Array:
-        return self.model.head.generate(self.weights, key, vanilla)
+    def _samples(self, key: PRNGKeyArray, vanilla: Vectors, shot: int) -> Array:
+        return self.model.head.generate(self.weights, key, vanilla, shot)
 
-    def _path(self, key: PRNGKeyArray, vanilla: Vectors) -> Array:
+    def _path(self, key: PRNGKeyArray, vanilla: Vectors, shot: int) -> Array:
         plan = make_plan(self.plan.settings | {"sampler.steps": len(self.times) - 1})
         head: Any = plan.models[self.method].head
-        return head.generate(self.weights, key, vanilla, type(head.generator).path)
+        return head.generate(self.weights, key, vanilla, shot, type(head.generator).path)
 
     def generated(self) -> np.ndarray:
         """The mean of the generator's samples, under the config's sampler."""
-        return np.asarray(jax.jit(self._samples)(self.key, self.vanilla)).mean(0)
+        return np.asarray(jax.jit(self._samples)(self.key, self.vanilla, self.shot)).mean(0)
 
     def path(self) -> Float[np.ndarray, "step way slot dim"]:
         """The prototypes at each of the `times`, on one sample's way from noise."""
-        return np.asarray(jax.jit(self._path)(self.key, self.vanilla))
+        return np.asarray(jax.jit(self._path)(self.key, self.vanilla, self.shot))
 
     def many_tasks(self) -> tuple[EpisodeSpec, Float[np.ndarray, "task set"]]:
         """Accuracies under v, under the config's sampler, and at each of the `times` of a path.
@@ -137,8 +138,8 @@ class Illustration:
                 logits = jax.vmap(self._logits, (None, 0))(pool[episode.query], samples)
                 return accuracy(average_probabilities(logits), episode.query_labels)
 
-            ends = [under(vanilla[None]), under(self._samples(key, vanilla))]
-            steps = jax.vmap(under)(self._path(key, vanilla)[:, None])
+            ends = [under(vanilla[None]), under(self._samples(key, vanilla, shot))]
+            steps = jax.vmap(under)(self._path(key, vanilla, shot)[:, None])
             return jnp.append(jnp.stack(ends), steps)
 
         @jax.jit

@@ -122,7 +122,34 @@ def test_the_gate_leaves_a_task_from_another_domain_to_the_baseline():
     shapes = jax.eval_shape(lambda: start(head))
     params = jax.tree.map(lambda leaf: np.float32(RANDOM.normal(0, 0.3, leaf.shape)), shapes)
     weights = {"params": params, "memory": MEMORY - MEMORY.mean(0)}
-    sample = jax.jit(lambda vanilla: head.generate(weights, KEY, vanilla)[0])
+    sample = jax.jit(lambda vanilla: head.generate(weights, KEY, vanilla, 1)[0])
     familiar = np.eye(12, dtype=np.float32)[:3, None]
     np.testing.assert_array_equal(sample(familiar + 3), familiar + 3)
     assert np.abs(sample(familiar) - familiar).max() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("changes", "shares"),
+    [
+        ({}, [1, 1 / 2, 1 / 3]),
+        ({"episode.shot": 4}, [1, 1 / 2, 1 / 3]),
+        ({"episode.shot": 4, "generator.blend": 0.0}, [1, 1, 2 / 3]),
+        ({"sampler.fade": 0.0}, [1, 1, 1]),
+    ],
+)
+def test_the_correction_fades_with_each_class_s_own_number_of_examples(changes, shares):
+    head = head_of("smoke", {"sampler.gate": 0.0} | changes)
+    shapes = jax.eval_shape(lambda: start(head))
+    random = np.random.default_rng(1)
+    params = jax.tree.map(lambda leaf: np.float32(random.normal(0, 0.3, leaf.shape)), shapes)
+    weights, means = {"params": params, "memory": MEMORY}, SUPPORT[:3]
+
+    def correction(counts):
+        labels = np.pad(np.repeat([0, 1, 2], counts), (0, 16 - sum(counts)))
+        task = make_task(means[labels], labels, 3, support_mask=np.arange(16) < sum(counts))
+        return jax.jit(head.fit)(weights, KEY, task)["vectors"][0, :, 0] - means
+
+    whole = correction([1, 1, 1])
+    assert np.abs(whole).max(1).min() > 0.01
+    wanted = np.array(shares)[:, None] * whole
+    np.testing.assert_allclose(correction([1, 4, 9]), wanted, atol=1e-4)
