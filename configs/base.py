@@ -14,6 +14,7 @@ def _optimization(**changes: Any) -> dict[str, Any]:
     """The keys that both stages have."""
     return {
         "steps": 0,
+        "crop_size": 0,  # the side at which the encoder trains on images; 0 for data.image_size
         "optimizer": "sgd",  # sgd (momentum 0.9), adam, rmsprop or muon
         "learning_rate": 0.1,
         "weight_decay": 5e-4,
@@ -76,8 +77,7 @@ def get_config() -> ConfigDict:
         schedule="cosine",
         warmup=0.05,
         batch=128,
-        crop_size=0,  # the side of the random crops; 0 for data.image_size
-        final_crop_size=0,  # their side in the `cooldown` share of the steps; 0 for the same
+        final_crop_size=0,  # crop_size in the `cooldown` share of the steps; 0 for the same
         cosine_scale=0.0,  # if positive, the head is this times a cosine, and else linear
         dense=False,  # classify each position of the last map, and not their average
     )
@@ -222,7 +222,7 @@ def smoke(config: ConfigDict) -> None:
     if config.encoder.name.startswith("resnet"):
         config.encoder.name = "conv4"
     config.pretrain.update(steps=min(config.pretrain.steps, 8), batch=16, crop_size=0)
-    config.pretrain.final_crop_size = 0
+    config.pretrain.final_crop_size = config.episodic.crop_size = 0
     config.episodic.update(steps=4, tasks=2, way=0, query=2, labelled_share=1.0)
     config.pretrain.validate_every, config.episodic.validate_every = 4, 2
     config.overfit.update(steps=2, frozen_steps=2)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from protodiff_jax.models.optimization import Optimization
 from protodiff_jax.models.plan import Plan
 from protodiff_jax.runtime import backend
 from protodiff_jax.runtime.cores import available
@@ -25,11 +26,16 @@ def cpu_hours(plan: Plan, cores: int) -> float:
     params, statistics = jax.eval_shape(encoder.init, jax.random.key(0), image)
     weights = {"params": {"encoder": params}, "statistics": statistics}
     cost: Any = jax.jit(encoder.encode).lower(weights, image).cost_analysis()
-    images = first.steps * first.batch * (first.crop_size / plan.data.image_size or 1) ** 2
+
+    def area(stage: Optimization) -> float:
+        return (stage.crop_size / plan.data.image_size or 1) ** 2
+
+    images = first.steps * first.batch * area(first)
     for name, model in plan.models.items():
         passes = 1 + (model.overfitting.steps if model.overfitting else 0)
         a_task = spec.way * (spec.shot * passes + spec.query + spec.unlabelled)
-        images += 0 if model.source else plan.steps(name)[-1] * plan.episodic.tasks * a_task
+        tasks = 0 if model.source else plan.steps(name)[-1] * plan.episodic.tasks
+        images += tasks * a_task * area(plan.episodic)
     # A gradient costs about three forward passes.
     return 3 * cost["flops"] * images / (_OPERATIONS_A_SECOND * cores) / 3600
 

@@ -62,6 +62,11 @@ def check_settings(settings: Flat) -> None:
     for key in ("data.mean", "data.std"):
         if len(settings[key]) not in (1, settings["data.channels"]):
             raise UserError(f"Give config.{key} one value, or one for each channel.")
+    if settings["encoder.flatten"] and settings["episodic.crop_size"]:
+        raise UserError(
+            "config.episodic.crop_size would change the length of flattened features. Unset it, "
+            "or config.encoder.flatten."
+        )
     width, heads = settings["generator.width"], settings["generator.heads"]
     if width % heads:
         raise UserError(

@@ -15,6 +15,7 @@ class Optimization:
     """What both stages have."""
 
     steps: int
+    crop_size: int
     optimizer: str
     learning_rate: float
     weight_decay: float
@@ -69,7 +70,6 @@ class Pretraining(Optimization):
     """Stage 1."""
 
     batch: int
-    crop_size: int
     final_crop_size: int
     cosine_scale: float
     dense: bool

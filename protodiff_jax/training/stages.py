@@ -1,5 +1,6 @@
 """The two stages, made from a plan and data for the outer loop to run."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -151,7 +152,8 @@ def stage_two(
         return validation.accuracy(head.method(method, weights | constants), features)
 
     freeze = settings.freeze_statistics and bool(origin)
-    loss = episodic_loss(model, spec, constants, augment=settings.augment, freeze_statistics=freeze)
+    small = dataclasses.replace(model, encoder=encoder.at_size(settings.crop_size))
+    loss = episodic_loss(small, spec, constants, augment=settings.augment, freeze_statistics=freeze)
     unlabelled = head.learner.unlabelled != "ignored" and not head.learner.trained_as
     loader = Loader(train.values, tasks)
     rows = episode_batches(batch_key, train.split, spec, tasks, unlabelled)

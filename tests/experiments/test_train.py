@@ -91,6 +91,14 @@ def test_another_sampler_reuses_only_the_stages_that_it_did_not_validate(cli, wo
     assert [f"Taking {name}" in err for name in ("pretrain", *ROWS[3:])] == [True, True, False]
 
 
+def test_stage_two_trains_on_small_images_and_validates_on_whole_ones(cli, workdir, tmp_path):
+    flags = "--config.episodic.crop_size=8", "--config.methods=meta_baseline"
+    assert cli(CONFIG, GLYPHS, *flags, f"--reuse={workdir}", f"--workdir={tmp_path}")[0] == 0
+    whole, small = (Workdir(run).load_weights("meta_baseline")[1] for run in (workdir, tmp_path))
+    assert small["validation"][0] == whole["validation"][0]
+    assert small["curves"][-1]["loss"] != whole["curves"][-1]["loss"]
+
+
 def test_a_resumed_run_equals_an_unbroken_one(cli, workdir, tmp_path):
     broken = shutil.copytree(workdir, tmp_path / "moved")
     for path in (broken / "results.json", broken / "weights/protodiff.safetensors"):
@@ -250,6 +258,10 @@ def test_bad_data_is_named(cli, folders, tmp_path, damage, message):
         ([CONFIG, "--config.methods=imp+protodiff"], "Use one of: meta_baseline"),
         (["--config=mini_1shot:smok"], "Did you mean 'smoke'?"),
         (["--config=configs/mini_1shots.py"], "Did you mean 'mini_1shot'?"),
+        (
+            [CONFIG, "--config.encoder.flatten=true", "--config.episodic.crop_size=8"],
+            "length of flattened features",
+        ),
         ([CONFIG, "--seed=3"], "--config.seed"),
         (["--confg=demo"], "Unknown flag --confg. Did you mean '--config'?"),
         (
