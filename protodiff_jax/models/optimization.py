@@ -2,12 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
-import jax
 import optax
 
 from protodiff_jax.errors import lookup
+from protodiff_jax.models.muon import muon
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class Optimization:
             "sgd": (decay, optax.trace(0.9)),
             "adam": (decay, optax.scale_by_adam()),
             "rmsprop": (decay, optax.scale_by_rms(0.99, eps_in_sqrt=False, bias_correction=True)),
-            "muon": (_muon(self.weight_decay),),
+            "muon": (muon(self.weight_decay),),
         }
         head_rate = getattr(self, "head_learning_rate", self.learning_rate)
         rates = {True: optax.scale(self.learning_rate), False: optax.scale(head_rate)}
@@ -92,19 +91,3 @@ class Episodic(Optimization):
     freeze_statistics: bool
     whiten: bool
     keep_start: bool
-
-
-def _muon(weight_decay: float) -> optax.GradientTransformation:
-    """Muon's direction for kernels, with decoupled decay, and a quarter of Adam's for the rest."""
-
-    def axes(path: Any, leaf: Any) -> optax.contrib.MuonDimensionNumbers | None:
-        inputs = tuple(range(leaf.ndim - 1))
-        is_kernel = path[-1].key.startswith("kernel")
-        return optax.contrib.MuonDimensionNumbers(inputs, leaf.ndim - 1) if is_kernel else None
-
-    return optax.contrib.muon(
-        learning_rate=-1.0,
-        adam_learning_rate=-0.25,
-        weight_decay=weight_decay,
-        muon_weight_dimension_numbers=lambda params: jax.tree.map_with_path(axes, params),
-    )
