@@ -1,3 +1,4 @@
+import contextlib
 import shutil
 import time
 
@@ -8,12 +9,21 @@ from tests.tiny_models import scene, write_model
 COLOURS = {"red": "#d33", "green": "#3d3", "blue": "#33d"}
 
 
+@contextlib.contextmanager
+def arriving(path):
+    """A file that appears whole. The app counts one that it sees half written twice."""
+    part = path.with_name(".hidden")
+    yield part
+    part.replace(path)
+
+
 def add_photos(folder, seeds):
     """A photo's name starts with its class."""
     folder.mkdir(exist_ok=True)
     for seed in seeds:
         name = [*COLOURS][seed % 3]
-        scene(seed, COLOURS[name]).save(folder / f"{name}-{seed}.png")
+        with arriving(folder / f"{name}-{seed}.png") as file:
+            scene(seed, COLOURS[name]).save(file, "PNG")
     return folder
 
 

@@ -13,7 +13,7 @@ from protodiff_jax.app.session import Session
 from protodiff_jax.data.labelled import read_labelled
 from protodiff_jax.labelling import tuning
 from protodiff_jax.labelling.labeller import Labeller
-from tests.app.conftest import COLOURS, add_photos, class_of, eventually
+from tests.app.conftest import COLOURS, add_photos, arriving, class_of, eventually
 
 
 class App:
@@ -87,12 +87,15 @@ def test_the_queue_finds_every_class_and_guesses_come_with_their_reasons(app):
 
 def test_photos_may_come_go_and_be_unreadable(app, photos):
     app.label_next(4)
-    (photos / "half.png").write_bytes((photos / "red-0.png").read_bytes()[:100])
+    whole = (photos / "red-0.png").read_bytes()
+    with arriving(photos / "half.png") as file:
+        file.write_bytes(whole[:100])
     add_photos(photos / "later", range(60, 200))
     eventually(lambda: app.state()["encoded"] == [201, 201])
     assert app.state()["images"] == 200
     assert "1 image could not be read" in app.state()["notices"][0]
-    (photos / "half.png").write_bytes((photos / "red-0.png").read_bytes())
+    with arriving(photos / "half.png") as file:
+        file.write_bytes(whole)
     next(iter(read_labelled(photos / "labels.csv").labels)).unlink()
     eventually(lambda: (state := app.state())["learnt"] == 3 and state["encoded"] == [202, 202])
     assert app.state()["notices"] == ["The table has 1 label of no image that is here."]
