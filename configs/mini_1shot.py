@@ -3,7 +3,7 @@
 The paper's figures: Classifier-Baseline 58.91, Meta-Baseline 63.17, ProtoDiff 66.63.
 `:narrow` takes 75 minutes of one core, or 5 with --config.encoder.init=mini-resnet12, and
 docs/results/protodiff.md has what it scores. `:cpu` takes about 35 (a projection).
-`:full` takes about a day of one core (a projection), and has not been run to its end.
+`:full` needs 14 GB and about a day of one core (a projection), and has not been run to its end.
 `:cpu,paper_episodes` is the paper's stage 2 on that run's stage 1.
 """
 
