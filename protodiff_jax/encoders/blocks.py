@@ -116,7 +116,7 @@ class ResidualBlock(Block):
             maps = convolve(maps, self.kernel(f"kernel_{layer}", maps), self.lowering, activation)
         gain, shift = norm(2, moments_of(maps))
         matrix = Shortcut(name="Dense_0")(images.shape[-1], self.width)
-        shortcut_gain, shortcut_shift = norm(3, mixed_moments(images, matrix))
+        shortcut_gain, shortcut_shift = norm(3, mixed_moments(images, matrix, self.lowering))
         pooled = add_and_pool(maps, gain, images, matrix * shortcut_gain, self.lowering)
         outputs = (pooled + shift + shortcut_shift).astype(images.dtype)
         return nn.leaky_relu(outputs, 0.1) if self.relu else outputs

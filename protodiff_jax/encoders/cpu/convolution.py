@@ -68,16 +68,20 @@ def add_and_pool(
     maps: Images, gain: Float[Array, " filter"], images: Images, matrix: Matrix, lowering: str
 ) -> Images:
     """`max_pool(maps * gain + images @ matrix)`: the end of a residual block."""
+    if not _by_matmul(lowering):
+        return max_pool(maps * gain.astype(maps.dtype) + _native_mix(images, matrix))
 
     def layer(maps: Images, images: Images) -> tuple[Images, None]:
         return max_pool(maps * gain.astype(maps.dtype) + _mix_channels(images, matrix)), None
 
     most = _WINOGRAD_OUTPUTS_AT_ONCE / math.prod(maps.shape[1:])
-    return _in_groups(layer, most if _by_matmul(lowering) else len(maps), maps, images)[0]
+    return _in_groups(layer, most, maps, images)[0]
 
 
-def mixed_moments(images: Images, matrix: Matrix) -> Moments:
-    """Each filter's mean and mean square in `images @ matrix`, which is never formed."""
+def mixed_moments(images: Images, matrix: Matrix, lowering: str) -> Moments:
+    """Each filter's mean and mean square in `images @ matrix`, which a CPU never forms."""
+    if not _by_matmul(lowering):
+        return moments_of(_native_mix(images, matrix))
     groups = math.gcd(len(images), 4)
     values = images.reshape(groups, -1, len(matrix)).astype(jnp.float32)
     products = jnp.einsum("gpc,gpd->gcd", values, values).mean(0) / values.shape[1]
@@ -148,6 +152,11 @@ def _mix_channels(images: Images, matrix: Matrix) -> Images:
 def _native(kernel: Kernel, images: Images) -> Images:
     layout = ("NHWC", "HWIO", "NHWC")
     return jax.lax.conv_general_dilated(images, kernel, (1, 1), "SAME", dimension_numbers=layout)
+
+
+def _native_mix(images: Images, matrix: Matrix) -> Images:
+    """`images @ matrix`, as a 1×1 convolution."""
+    return _native(matrix.astype(images.dtype)[None, None], images)
 
 
 def _by_patches(kernel: Kernel, images: Images) -> Images:
