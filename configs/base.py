@@ -55,7 +55,7 @@ def get_config() -> ConfigDict:
     }
     config.encoder = {
         "name": "resnet12",  # a name in models/names.py, or a pretrained model's name or folder
-        "init": "",  # mini-resnet12 or a PyTorch checkpoint, in the place of stage 1
+        "init": "",  # mini-resnet12[-full] or a PyTorch checkpoint, in the place of stage 1
         "widths": (),  # of the blocks; empty for the encoder's published ones
         "flatten": False,  # keep every position's features, instead of their average
         "final_relu": True,

@@ -39,7 +39,7 @@ def narrow(config: ConfigDict) -> None:
 
 
 def full(config: ConfigDict) -> None:
-    """The paper's ResNet-12, as a CPU can train it."""
+    """The paper's ResNet-12, as a CPU can train it. Its stage 1 ships as `mini-resnet12-full`."""
     narrow(config)
     config.data.image_size = 80
     config.encoder.widths = (64, 128, 256, 512)

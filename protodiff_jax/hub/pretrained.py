@@ -30,7 +30,7 @@ _TEXT_BATCH = 8
 def load_pretrained(name: str | os.PathLike[str]) -> Embedder:
     """A frozen DINOv2, SigLIP, ViT or ResNet, from a name on the Hugging Face Hub or a folder.
 
-    `mini-resnet12` and the path of a PyTorch checkpoint give a ResNet-12; see `hub.resnet12`.
+    `mini-resnet12`, `mini-resnet12-full` and a PyTorch checkpoint's path give a ResNet-12.
     A folder may be one that `tune` wrote. Names joined by `+` give their features side by side,
     and `best` is such a name.
 

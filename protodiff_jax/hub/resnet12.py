@@ -1,4 +1,4 @@
-"""Trained ResNet-12s: the one that we ship, and the PyTorch checkpoints that researchers share."""
+"""Trained ResNet-12s: those that we ship, and the PyTorch checkpoints that researchers share."""
 
 import functools
 import hashlib
@@ -23,7 +23,10 @@ from protodiff_jax.hub.embedder import Embedder, Network
 from protodiff_jax.runtime import backend, sharding
 
 FORMAT = 1
-SHIPPED = {"mini-resnet12": Path(__file__).with_name("mini-resnet12.safetensors")}
+SHIPPED = {
+    name: Path(__file__).with_name(f"{name}.safetensors")
+    for name in ("mini-resnet12", "mini-resnet12-full")
+}
 _SUFFIXES = (".pth", ".pt", ".tar", ".ckpt")
 # The config keys that a trained network settles.
 KEYS = (
@@ -49,7 +52,7 @@ class Trained(NamedTuple):
 
 
 def is_named(model: str) -> bool:
-    """Whether this is the shipped network's name or a checkpoint's path, and not a Hub model."""
+    """Whether this is a shipped network's name or a checkpoint's path, and not a Hub model."""
     is_file = os.path.isfile(model) or (model.endswith(_SUFFIXES) and not os.path.isdir(model))
     return model in SHIPPED or is_file
 

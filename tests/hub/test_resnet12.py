@@ -175,13 +175,18 @@ def test_stage_two_starts_from_a_checkpoint_and_then_needs_neither_it_nor_pytorc
     np.testing.assert_allclose(stored.encode(stored.prepare(image)[None]), wanted, atol=1e-4)
 
 
-def test_the_shipped_network_is_small_and_is_the_narrow_variants():
-    assert resnet12.SHIPPED["mini-resnet12"].stat().st_size < 6e6
-    settings = resnet12.read("mini-resnet12").settings
-    assert settings.items() <= plan_of("mini_1shot:narrow").settings.items()
+@pytest.mark.parametrize(
+    ("name", "variant", "most"),
+    [("mini-resnet12", "narrow", 6e6), ("mini-resnet12-full", "full", 20e6)],
+)
+def test_a_shipped_network_is_small_and_is_its_variants(name, variant, most):
+    assert resnet12.SHIPPED[name].stat().st_size < most
+    settings = resnet12.read(name).settings
+    assert settings.items() <= plan_of(f"mini_1shot:{variant}").settings.items()
 
 
-def test_the_shipped_network_tells_unseen_classes_apart(cli, real_data, tmp_path):
+@pytest.mark.parametrize(("name", "least"), [("mini-resnet12", 46), ("mini-resnet12-full", 56)])
+def test_a_shipped_network_tells_unseen_classes_apart(cli, real_data, tmp_path, name, least):
     for folder in sorted((real_data / "mini-imagenet/test").iterdir()):
         (tmp_path / "data" / folder.name).mkdir(parents=True)
         for file in sorted(folder.iterdir())[:16]:
@@ -192,9 +197,9 @@ def test_the_shipped_network_tells_unseen_classes_apart(cli, real_data, tmp_path
         "--episodes=200",
         f"--out={tmp_path}/r.json",
     )
-    assert cli("eval", "--encoder=mini-resnet12", *flags)[0] == 0
+    assert cli("eval", f"--encoder={name}", *flags)[0] == 0
     (row,) = json.loads((tmp_path / "r.json").read_text())["results"]
-    assert row["accuracy"] > 46 and not row["encoder_saw_classes"]
+    assert row["accuracy"] > least and not row["encoder_saw_classes"]
 
 
 def test_a_classifier_of_format_2_keeps_the_way_its_checkpoint_was_read():
