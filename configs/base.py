@@ -137,6 +137,7 @@ def get_config() -> ConfigDict:
         # that suits an encoder trained on just those classes, and a pretrained one ignores it
         "blend_floor": 1.0,  # each move is a random share of that, from this to 1
         "blend_partners": 4,  # a class moves towards the mean of so many
+        "blend_affinity": 0.0,  # how strongly their draw favours the classes that resemble it
         "follow": True,  # train after the baseline, on its frozen encoder, and not with an encoder
         "must_win": True,  # use it only if it beats its baseline on fresh validation episodes
         "detach": False,  # the encoder learns as its baseline's does, and not through the generator

@@ -45,6 +45,10 @@ def full(config: ConfigDict) -> None:
     config.encoder.widths = (64, 128, 256, 512)
     config.pretrain.update(steps=14_000, batch=256, final_crop_size=64, dense=True)
     config.pretrain.update(schedule="cooldown", warmup=0.01, validate_every=1000)
+    config.generator.update(blend_partners=16, blend_affinity=5.0)
+    # The generator's gain on this encoder is small, so it needs long training and a precise test.
+    config.episodic.update(steps=2000, validate_every=400, augment=True)
+    config.evaluation.validation_episodes = 2000
 
 
 VARIANTS = {

@@ -9,4 +9,4 @@ from protodiff_jax.configs import mini_5shot, mini_feat_1shot
 
 
 def get_config(variants: str = "") -> ConfigDict:
-    return mini_feat_1shot.with_feat(mini_5shot.get_config(variants))
+    return mini_feat_1shot.with_feat(mini_5shot.get_config(variants), variants)

@@ -27,6 +27,7 @@ class Memory:
       blend: how far `blend_shifts` may move a training class; 0 for not at all.
       blend_floor: the least move, as a share of the greatest.
       blend_partners: a class moves towards the mean of so many.
+      blend_affinity: if positive, they are drawn by a softmax of this times their cosines to it.
       gate: the limit of `familiarity`; 0 for no gate.
       shot: the correction is whole for a class of so many examples, or fewer.
       fade: beyond that, it shrinks with this power of their number.
@@ -37,6 +38,7 @@ class Memory:
     blend: float = 0.0
     blend_floor: float = 1.0
     blend_partners: int = 4
+    blend_affinity: float = 0.0
     gate: float = 0.0
     shot: int = 1
     fade: float = 0.0
@@ -100,8 +102,19 @@ class Memory:
         one.
         """
         partner_key, share_key = jax.random.split(key)
-        shape = (len(classes), self.blend_partners)
-        partners = jax.random.randint(partner_key, shape, 0, len(self.means))
+        partners = self._partners(partner_key, classes)
         least = self.blend_floor * self.blend
         shares = least + (self.blend - least) * jax.random.uniform(share_key, (len(classes), 1))
         return shares * (self.means[partners].mean(1) - self.means[classes])
+
+    def _partners(
+        self, key: PRNGKeyArray, classes: Int[Array, " way"]
+    ) -> Int[Array, "way partner"]:
+        shape = (len(classes), self.blend_partners)
+        if not self.blend_affinity:
+            return jax.random.randint(key, shape, 0, len(self.means))
+        directions = unit(self.means - self.means.mean(0))
+        cosines = directions[classes] @ directions.T
+        is_own = classes[:, None] == jnp.arange(len(self.means))
+        logits = jnp.where(is_own, IMPOSSIBLE, self.blend_affinity * cosines)
+        return jax.random.categorical(key, logits[:, None], shape=shape)

@@ -192,6 +192,7 @@ def _memory(reader: _Reader, plan: Plan) -> Memory | None:
         blend=blend,
         blend_floor=reader["generator.blend_floor"],
         blend_partners=reader["generator.blend_partners"],
+        blend_affinity=reader["generator.blend_affinity"],
         gate=reader["sampler.gate"],
         # The memory explains a blended class wholly, so on those a generator learns to trust it as
         # at one shot, however many examples they have.

@@ -98,6 +98,14 @@ def test_a_whole_blend_puts_a_class_at_the_mean_of_its_partners():
     assert moved.min() == 0 and (moved > 0).sum(1).max() == 4
 
 
+def test_affinity_draws_other_classes_by_their_likeness():
+    means = jnp.array([[1.0, 0], [0, 1], [0, -1], [-1, 0]])
+    memory = Memory(blend=1, blend_partners=20_000, blend_affinity=np.log(3)).holding(means)
+    moved = means[0] + memory.blend_shifts(KEY, jnp.zeros(1, int))[0]
+    # The others' cosines are 0, 0 and −1, so their odds are 3 : 3 : 1.
+    np.testing.assert_allclose(moved, [-1 / 7, 0], atol=0.015)
+
+
 def test_a_forgotten_class_is_not_recalled():
     memory = jnp.array([[2.0, 0], [-2, 0], [0, 1], [0, -1]])[:, None]
     recalled = recall(jnp.array([[[3.0, 4.0]]]), memory, jnp.array([False, False, True, True]))
