@@ -1,6 +1,7 @@
 """FEAT, alone and with ProtoDiff, on miniImageNet, 5-way 1-shot, with a ResNet-12.
 
 The paper's figures: FEAT with ProtoDiff 68.97. FEAT's own paper has 66.78.
+`:full` scores 60.63 against FEAT's 60.17, from --config.encoder.init=mini-resnet12-full.
 `:cpu` takes about as long as `mini_1shot:cpu`, whose stage 1 it can `--reuse`.
 """
 
