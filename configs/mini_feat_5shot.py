@@ -1,6 +1,7 @@
 """FEAT, alone and with ProtoDiff, on miniImageNet, 5-way 5-shot, with a ResNet-12.
 
 The paper's figures: FEAT with ProtoDiff 85.16. FEAT's own paper has 82.05.
+`:full` scores 75.92 against FEAT's 75.75, from --config.encoder.init=mini-resnet12-full.
 """
 
 from ml_collections import ConfigDict
