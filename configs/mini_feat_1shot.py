@@ -7,7 +7,7 @@ The paper's figures: FEAT with ProtoDiff 68.97. FEAT's own paper has 66.78.
 
 from ml_collections import ConfigDict
 
-from protodiff_jax.configs import mini_1shot
+from protodiff_jax.configs import base, mini_1shot
 
 # FEAT's published settings, by encoder and shot.
 _KEYS = ("balance", "distance_temperature", "contrast_temperature")
@@ -19,18 +19,25 @@ _PUBLISHED = {
 }
 
 
-def with_feat(config: ConfigDict, variants: str = "") -> ConfigDict:
+def full(config: ConfigDict) -> None:
+    """`mini_1shot:full`, frozen: episodes harm that encoder, and a faster rate harms FEAT."""
+    mini_1shot.full(config)
+    config.encoder.frozen = True
+    config.episodic.head_learning_rate = 1e-4
+
+
+VARIANTS = mini_1shot.VARIANTS | {"full": full}
+
+
+def with_feat(config: ConfigDict) -> ConfigDict:
     """The attention block learns at ten times the encoder's rate."""
     config.methods = ("feat", "feat+protodiff")
     settings = _PUBLISHED[config.encoder.name, config.episode.shot]
     config.learner.update(dict(zip(_KEYS, settings, strict=True)))
     config.episodic.learning_rate = config.episodic.head_learning_rate / 10
     config.episodic.update(baseline_steps=0, baseline_learning_rate=0.0)
-    if "full" in variants.split(","):
-        # Episodes only harm that encoder, and a faster rate harms the attention block.
-        config.encoder.frozen, config.episodic.head_learning_rate = True, 1e-4
     return config
 
 
 def get_config(variants: str = "") -> ConfigDict:
-    return with_feat(mini_1shot.get_config(variants), variants)
+    return with_feat(base.with_variants(base.get_config(), variants, VARIANTS))

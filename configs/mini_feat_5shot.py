@@ -6,8 +6,10 @@ The paper's figures: FEAT with ProtoDiff 85.16. FEAT's own paper has 82.05.
 
 from ml_collections import ConfigDict
 
-from protodiff_jax.configs import mini_5shot, mini_feat_1shot
+from protodiff_jax.configs import base, mini_feat_1shot
 
 
 def get_config(variants: str = "") -> ConfigDict:
-    return mini_feat_1shot.with_feat(mini_5shot.get_config(variants), variants)
+    config = base.with_variants(base.get_config(), variants, mini_feat_1shot.VARIANTS)
+    config.episode.shot = 5
+    return mini_feat_1shot.with_feat(config)
