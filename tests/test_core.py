@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from protodiff_jax import prototypes, whitening
-from protodiff_jax.evaluation.statistics import mean_and_interval
+from protodiff_jax.evaluation.statistics import interval_for_new_classes, mean_and_interval
 from protodiff_jax.prototypes import greatest
 
 
@@ -51,6 +51,20 @@ def test_whitening_evens_out_a_stretched_axis():
 def test_the_interval_is_students():
     # Mean 2, standard error 1/√3, and t(0.975, 2) = 4.3027.
     assert mean_and_interval(np.array([1, 2, 3])) == pytest.approx((2, 4.3027 / 3**0.5), rel=1e-4)
+
+
+def test_more_episodes_of_the_same_classes_do_not_narrow_the_interval_for_new_ones():
+    # The classes' effects are 1.5, 1.5 and −1.5, with variance 3. Their mean has variance 1, and
+    # an episode holds two of them, so the standard error is 2.
+    classes = np.tile([[7, 7, 8, 8], [7, 7, 9, 9], [8, 8, 9, 9]], (10_000, 1))
+    values = np.tile([3, 0, 0], 10_000)
+    assert interval_for_new_classes(values, classes) == pytest.approx(2 * 4.3027, rel=1e-3)
+
+
+@pytest.mark.parametrize("classes", [[[0, 1]] * 6, [[0, 1], [0, 2], [1, 2]] * 2])
+def test_classes_that_show_no_effect_leave_the_interval_as_it_is(classes):
+    values = np.array([1, 2, 3, 3, 2, 1])
+    assert interval_for_new_classes(values, np.array(classes)) == mean_and_interval(values)[1]
 
 
 def test_the_gradient_of_greatest_goes_whole_to_the_first_winner():

@@ -9,7 +9,7 @@ import numpy as np
 
 from protodiff_jax import data
 from protodiff_jax.buckets import as_path
-from protodiff_jax.evaluation.statistics import mean_and_interval
+from protodiff_jax.evaluation.statistics import interval_for_new_classes
 from protodiff_jax.experiments import capacity
 from protodiff_jax.experiments.identity import changed_splits
 from protodiff_jax.experiments.initial import initial_weights
@@ -79,8 +79,9 @@ class Pipeline:
             trained = model.head.method(name, self.weights[name])
             scores[name] = self.validation.scores(trained, features, fresh=True)
         best = max(baselines, key=lambda name: scores[name].mean())
-        gain, interval = mean_and_interval(scores[method] - scores[best])
-        return {"baseline": best, "gain": gain, "gain_ci95": interval}
+        gains = scores[method] - scores[best]
+        interval = interval_for_new_classes(gains, self.validation.fresh_classes())
+        return {"baseline": best, "gain": float(gains.mean()), "gain_ci95": interval}
 
     def _stored(self, folder: Workdir, name: str, stage: str) -> Finished | None:
         """The weights of this name in a workdir, if they trained for as long as the stage would."""

@@ -42,12 +42,19 @@ class Validation:
         count = 2 * plan.evaluation.validation_episodes
         return draw_episodes(index, plan.test_spec, count, plan.seed)
 
-    def scores(self, method: Method, features: np.ndarray, fresh: bool = False) -> np.ndarray:
-        """The accuracy on each episode that chooses weights, or on as many `fresh` ones."""
+    def _half(self, fresh: bool) -> Episode:
         count = self.plan.evaluation.validation_episodes
         half = slice(count, None) if fresh else slice(count)
-        episodes = jax.tree.map(lambda array: np.asarray(array)[half], self._episodes)
+        return jax.tree.map(lambda array: np.asarray(array)[half], self._episodes)
+
+    def scores(self, method: Method, features: np.ndarray, fresh: bool = False) -> np.ndarray:
+        """The accuracy on each episode that chooses weights, or on as many `fresh` ones."""
+        episodes = self._half(fresh)
         return score_episodes(method, features, episodes, self.plan.test_spec, seed=self.plan.seed)
+
+    def fresh_classes(self) -> np.ndarray:
+        """The class of each labelled example, in each fresh episode."""
+        return self.pool.split.labels[self._half(fresh=True).support]
 
     def accuracy(self, method: Method, features: np.ndarray) -> float:
         """The mean over the episodes that choose weights, given the features of the pool."""

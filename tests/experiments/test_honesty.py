@@ -71,6 +71,18 @@ def test_fresh_episodes_are_not_those_that_choose_weights(ruined, monkeypatch):
     assert not {*map(tuple, choosing)} & {*map(tuple, fresh)}
 
 
+def test_a_gain_that_one_validation_class_supplies_is_no_win(tmp_path, monkeypatch):
+    def scores(self, method, features, fresh=False):
+        classes = self.fresh_classes()
+        return 50.0 + (method.name == "protodiff") * (classes == classes.min()).any(axis=1)
+
+    monkeypatch.setattr(Validation, "scores", scores)
+    write_vectors(data := tmp_path / "data.npz")
+    many = {"evaluation.validation_episodes": 500}
+    row = train("mini_1shot:smoke", data=data, workdir=tmp_path / "run", overrides=many)[-1]
+    assert row["contest"]["gain"] > 0.2 and row["fallback"] == "meta_baseline"
+
+
 def test_untrained_weights_are_called_so(tmp_path):
     write_vectors(data := tmp_path / "data.npz")
     # On frozen features Meta-Baseline learns only a temperature, which changes no answer.
