@@ -156,8 +156,7 @@ def notes(rows: Sequence[Row]) -> list[str]:
             f"Features are means over {rows[0]['views']} views of each image: do not compare with "
             "published figures."
         )
-    untrained = [row["method"] for row in rows if row.get("untrained") and not row["fallback"]]
-    if untrained:
+    if untrained := [row["method"] for row in rows if row.get("untrained")]:
         found.append(f"Validation kept the untrained weights of {', '.join(untrained)}.")
     for row in rows:
         if row.get("fallback"):

@@ -71,6 +71,14 @@ def test_fresh_episodes_are_not_those_that_choose_weights(ruined, monkeypatch):
     assert not {*map(tuple, choosing)} & {*map(tuple, fresh)}
 
 
+def test_a_generator_that_never_improved_is_called_untrained(tmp_path, monkeypatch):
+    monkeypatch.setattr(Validation, "accuracy", lambda *_: 50.0)
+    write_vectors(data := tmp_path / "data.npz")
+    rows = train("mini_1shot:smoke", data=data, workdir=tmp_path / "run")
+    assert rows[-1]["fallback"] == "meta_baseline"
+    assert "untrained weights of meta_baseline, protodiff." in results.format_table(rows)
+
+
 def test_a_gain_that_one_validation_class_supplies_is_no_win(tmp_path, monkeypatch):
     def scores(self, method, features, fresh=False):
         classes = self.fresh_classes()
