@@ -1,7 +1,7 @@
 """MLTI with ProtoDiff on miniImageNet-S, which has 12 training classes, 5-way 1-shot.
 
 The paper's figures: ProtoNet 36.26, MLTI 41.36, MLTI with ProtoDiff 44.75.
-`:cpu` takes about three minutes of CPU, and five at 5 shots.
+`:cpu` takes three minutes of one core. ProtoNet scores 30.14, and neither addition beats it.
 """
 
 from ml_collections import ConfigDict
