@@ -2,7 +2,7 @@
 
 The paper's figures: FEAT with ProtoDiff 68.97. FEAT's own paper has 66.78.
 `:full` scores 60.63 against FEAT's 60.17, from --config.encoder.init=mini-resnet12-full.
-`:cpu` scores 49.63 with FEAT alone, in five minutes if it can `--reuse` that of `mini_1shot`.
+`:cpu` scores 49.63 with FEAT alone, in five minutes with `mini_1shot:cpu` as `--reuse`.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
 The paper's figures: FEAT with ProtoDiff 85.16. FEAT's own paper has 82.05.
 `:full` scores 75.92 against FEAT's 75.75, from --config.encoder.init=mini-resnet12-full.
-`:cpu` scores 66.40 with FEAT alone, in six minutes if it can `--reuse` that of `mini_1shot`.
+`:cpu` scores 66.40 with FEAT alone, in six minutes with `mini_1shot:cpu` as `--reuse`.
 """
 
 from ml_collections import ConfigDict
