@@ -14,7 +14,6 @@ from ml_collections import ConfigDict
 from protodiff_jax import published
 from protodiff_jax.ablation import Ablation, Row
 from protodiff_jax.configs import base, imp_omniglot_semi, mini_1shot, mini_dinov2
-from protodiff_jax.configuration import flatten
 from protodiff_jax.errors import UserError, lookup
 
 Entry = Callable[[str], Ablation]
@@ -108,28 +107,6 @@ def values(key: str, settings: Iterable[Any] | dict[str, Any], **options: Any) -
 def _trained(row: Row) -> Row:
     """A row that keeps its trained weights even if they are worse, so that a loss shows."""
     return dataclasses.replace(row, changes={**row.changes, "episodic.keep_start": False})
-
-
-def together(variants: str) -> Ablation:
-    """Three recipes that train the encoder with the denoiser, and their baselines, for as long."""
-    start = flatten(_mini(variants))
-
-    def row(label: str, variant: str, method: str, series: str) -> Row:
-        changes = {
-            key: value
-            for key, value in flatten(_mini(f"{variants},{variant}")).items()
-            if value != start[key] and not key.startswith(("encoder.", "pretrain."))
-        }
-        return _trained(Row(label, changes | {"episodic.baseline_steps": 0}, method, series))
-
-    rows = [
-        row("no generator", "paper", "meta_baseline", "published recipe"),
-        row("paper", "paper", "protodiff", "published recipe"),
-        row("reference", "reference", "protodiff", "published recipe"),
-        row("no generator", "joint", "meta_baseline", "our recipe"),
-        row("joint", "joint", "protodiff", "our recipe"),
-    ]
-    return on_mini("Trained together", rows, "no generator")(variants)
 
 
 def paper_choices(variants: str) -> Ablation:
@@ -229,7 +206,6 @@ ABLATIONS = PROTODIFF_TABLE | {
         "Baselines", [Row(method, method=method) for method in _METHODS], "meta_baseline"
     ),
     "recipe": on_mini("Recipe", [_trained(row) for row in _RECIPE], "default"),
-    "together": together,
     "paper_choices": paper_choices,
     "imp_tied": on_omniglot(
         "Variances", values("learner.tied", {"tied": True, "separate": False}, method="imp"), "tied"

@@ -126,7 +126,7 @@ def test_a_bad_row_is_refused_before_any_training(cli, folder, extra, flag, mess
 @pytest.mark.parametrize("variant", ["", "cpu", "smoke", "paper"])
 def test_every_shipped_row_is_valid_and_test_time_rows_train_once(variant):
     imp = ",imp_tied,imp_threshold" * (variant != "paper")
-    shipped = load_sweep(f"ablations:all,together,paper_choices{imp},{variant}")
+    shipped = load_sweep(f"ablations:all,paper_choices{imp},{variant}")
     counts = {}
     for name, ablation in shipped.items():
         assert {row.label for row in ablation.rows} >= set(published.ABLATIONS.get(name, {}))
@@ -137,7 +137,7 @@ def test_every_shipped_row_is_valid_and_test_time_rows_train_once(variant):
         counts[name] = len({json.dumps(trial.plan.settings) for trial in trials})
     assert shipped["layers"].shots == [1, 5]
     expected = {"samples": 1, "stride": 1, "timesteps": 5, "layers": 4, "generator": 6}
-    expected |= {"together": 3 if variant == "paper" else 5, "paper_choices": 7}
+    expected["paper_choices"] = 7
     assert counts.items() >= (expected | ({"imp_threshold": 2} if imp else {})).items()
 
 
