@@ -42,11 +42,9 @@ def cpu_hours(plan: Plan, cores: int) -> float:
 
 def warn_if_slow(plan: Plan) -> None:
     """Logs the estimate if it is long."""
-    cores = available()
-    if backend.on_cpu() and (hours := cpu_hours(plan, cores)) > _HOURS_WORTH_A_WARNING:
+    if backend.on_cpu() and (hours := cpu_hours(plan, available())) > _HOURS_WORTH_A_WARNING:
         logger.warning(
-            "No accelerator was found. On these %d cores this experiment will take roughly %s. "
+            "No accelerator was found. On this CPU the experiment will take roughly %s. "
             "For one sized to a CPU, add :cpu to the config's name.",
-            cores,
             f"{hours:.0f} hours" if hours < 48 else f"{hours / 24:.0f} days",
         )
