@@ -157,7 +157,10 @@ def notes(rows: Sequence[Row]) -> list[str]:
             "published figures."
         )
     if untrained := [row["method"] for row in rows if row.get("untrained")]:
-        found.append(f"Validation kept the untrained weights of {', '.join(untrained)}.")
+        found.append(
+            f"Validation kept the untrained weights of {', '.join(untrained)}, since no trained "
+            "ones did better."
+        )
     for row in rows:
         if row.get("fallback"):
             gain = plus_minus(row["contest"]["gain"], row["contest"]["gain_ci95"], signed=True)
@@ -171,12 +174,16 @@ def notes(rows: Sequence[Row]) -> list[str]:
 def verdict(rows: Sequence[Row], scores: Mapping[str, np.ndarray]) -> str:
     """A sentence on which method won, by how much, and whether that is more than its interval."""
     own = [row for row in rows if not row.get("fallback")] or rows
-    best, *others = sorted(own, key=lambda row: -row["accuracy"])
-    opening = f"{best['method']} scored {best['accuracy']:.2f}%"
-    if not others:
+    ranked = sorted(own, key=lambda row: -row["accuracy"])
+    best, *others = (row["method"] for row in ranked)
+    opening = f"{best} scored {ranked[0]['accuracy']:.2f}%"
+    equals = [name for name in others if np.array_equal(scores[name], scores[best])]
+    if equals:
+        opening += f" (as did {' and '.join(equals)}, episode for episode)"
+    second = next((name for name in others if name not in equals), None)
+    if second is None:
         return f"{opening}, and there is no other method to compare it with."
-    second = others[0]["method"]
-    lead, interval = mean_and_interval(scores[best["method"]] - scores[second])
+    lead, interval = mean_and_interval(scores[best] - scores[second])
     if lead > interval:
         return (
             f"{opening} and won: its lead of {lead:.2f} points over {second} is more than the 95% "

@@ -76,7 +76,7 @@ def test_a_generator_that_never_improved_is_called_untrained(tmp_path, monkeypat
     write_vectors(data := tmp_path / "data.npz")
     rows = train("mini_1shot:smoke", data=data, workdir=tmp_path / "run")
     assert rows[-1]["fallback"] == "meta_baseline"
-    assert "untrained weights of meta_baseline, protodiff." in results.format_table(rows)
+    assert "untrained weights of meta_baseline, protodiff, since" in results.format_table(rows)
 
 
 def test_a_gain_that_one_validation_class_supplies_is_no_win(tmp_path, monkeypatch):
@@ -113,6 +113,14 @@ def test_the_verdict_by_hand(lead, sentence):
     rows = [{"method": name, "accuracy": each.mean()} for name, each in scores.items()]
     rows[-1]["fallback"] = "b"
     assert sentence in results.verdict(rows, scores)
+
+
+def test_methods_with_the_same_scores_win_together():
+    scores = {"a": np.array([40.0, 60.0]), "b": np.array([42.0, 62.2]), "c": np.array([42.0, 62.2])}
+    rows = [{"method": name, "accuracy": each.mean()} for name, each in scores.items()]
+    opening = "b scored 52.10% (as did c, episode for episode)"
+    assert f"{opening} and won: its lead of 2.10 points over a " in results.verdict(rows, scores)
+    assert f"{opening}, and there is no other method" in results.verdict(rows[1:], scores)
 
 
 @pytest.mark.parametrize("split", ["train", "test"])
