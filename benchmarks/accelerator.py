@@ -167,12 +167,14 @@ def check_and_time(plan: Plan, found: dict[str, Any], out: Path) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dtype", choices=DTYPES, default="float32")
-    parser.add_argument("--remat", action="store_true")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--dtype", choices=DTYPES, default="float32", help="default: %(default)s")
+    parser.add_argument("--remat", action="store_true", help="save memory by computing twice")
     parser.add_argument("--data", help="default: miniImageNet in its usual place, else glyphs")
-    parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--out", type=Path, default=Path("runs/accelerator"))
+    parser.add_argument("--minutes", type=float, default=10, help="default: %(default)s")
+    parser.add_argument("--out", type=Path, default="runs/accelerator", help="default: %(default)s")
     arguments, start = parser.parse_args(), time.monotonic()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("protodiff_jax").setLevel(logging.INFO)

@@ -110,7 +110,7 @@ def _explain(error: Exception, model: str, filename: str) -> str:
     if isinstance(error, errors.HFValidationError | errors.HfHubHTTPError):
         return (
             f"{model} is neither a folder nor a model on the Hugging Face Hub that is open to you. "
-            "Names look like facebook/dinov2-small."
+            "Names look like facebook/dinov2-small, or mini-resnet12-full for one that we ship."
         )
     detail = " ".join(str(error).split())[:160] or type(error).__name__
     return (
