@@ -1,7 +1,8 @@
 """FEAT, alone and with ProtoDiff, on miniImageNet, 5-way 1-shot, with a ResNet-12.
 
 The paper's figures: FEAT with ProtoDiff 68.97. FEAT's own paper has 66.78.
-`:full` scores 60.63 against FEAT's 60.17, from --config.encoder.init=mini-resnet12-full.
+`:full` scores 60.52 against FEAT's 60.17, as the mean of three seeds. Each takes two minutes of one
+core from --config.encoder.init=mini-resnet12-full, once the images' features are in the cache.
 `:cpu` scores 49.63 with FEAT alone, in five minutes with `mini_1shot:cpu` as `--reuse`.
 """
 
