@@ -1,8 +1,9 @@
 """ProtoDiff on miniImageNet, 5-way 1-shot, with a ResNet-12.
 
 The paper's figures: Classifier-Baseline 58.91, Meta-Baseline 63.17, ProtoDiff 66.63.
-`:narrow` takes 75 minutes of one core, or 5 with --config.encoder.init=mini-resnet12, and
-docs/results/protodiff.md has what it scores. `:cpu` takes 20, and scores 50.05 against 49.58.
+`:narrow` scores 55.66 against Meta-Baseline's 54.54, in 75 minutes of one core, or 5 with
+--config.encoder.init=mini-resnet12. `:cpu` takes 20, and scores 50.05 against 49.58.
+docs/results/protodiff.md has `:narrow` with `paper`, `reference` and `joint`.
 `:cpu,paper_episodes` is the paper's stage 2 on that run's stage 1.
 `:full` scores 60.63 against Meta-Baseline's 60.41, in 16 minutes of two cores and 10 GB, with
 --config.encoder.init=mini-resnet12-full. Without that, its stage 1 takes 14 GB and 18 core-hours.
