@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 _PLUG_BYTES = 4096
-_MOST_PLUGS = 2**17
+# Only a backstop, of 8 GB: compiling a ResNet-12's inner loop leaves 1 GB of holes.
+_MOST_PLUGS = 2**21
 # So many plugs side by side have come from a large free block, so no small ones are left.
 _PLUGS_IN_A_ROW = 256
 _tuned = False

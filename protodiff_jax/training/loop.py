@@ -70,8 +70,8 @@ def run_stage(
     run = _Run(stage, folder, events)
     start, tracing = run.saved_step, contextlib.ExitStack()
     bar = tqdm(desc=stage.name, total=stage.steps, initial=start, unit="step")
-    compiled = contextlib.ExitStack()
-    with bar, stop_requests() as requests, ThreadPoolExecutor(1) as loader, tracing, compiled:
+    plugged = contextlib.ExitStack()
+    with bar, stop_requests() as requests, ThreadPoolExecutor(1) as loader, tracing, plugged:
         if not run.record["validation"]:
             run.validate(0)
         upcoming = loader.submit(stage.batch, start)
@@ -79,9 +79,11 @@ def run_stage(
             if profile and step - start == PROFILED_STEPS.start:
                 tracing.enter_context(_trace(profile))
             batch, upcoming = upcoming.result(), loader.submit(stage.batch, step)
+            if compiles := step - 1 in (start, *stage.phases):
+                plugged.close()
             run.advance(stage.step_after(step - 1), batch)
-            if step == start + 1:
-                compiled.enter_context(heap.holes_plugged())
+            if compiles:
+                plugged.enter_context(heap.holes_plugged())
             if step - start == PROFILED_STEPS[-1]:
                 jax.block_until_ready(run.state)
                 tracing.close()

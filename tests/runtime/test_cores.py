@@ -89,12 +89,12 @@ from protodiff_jax.runtime import heap
 heap.keep_freed_memory()
 c = ctypes.CDLL(None)
 c.malloc.restype, c.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
-blocks = [c.malloc(50_000) for _ in range(200)]
-for block in blocks[::2]:
+blocks = [c.malloc(500_000) for _ in range(4000)]
+for block in blocks[::2]:  # 1 GB of holes, as a large compilation leaves.
     c.free(block)
 with heap.holes_plugged():
-    print(c.malloc(40_000) > max(blocks))
-print(c.malloc(40_000) > max(blocks))
+    print(c.malloc(400_000) > max(blocks))
+print(c.malloc(400_000) > max(blocks))
 """
     done = subprocess.run(
         [sys.executable, "-c", program], cwd=MAIN.parents[1], capture_output=True, text=True
