@@ -1,5 +1,6 @@
 """Real processes that are killed, signalled or starved end as an unbroken one does."""
 
+import contextlib
 import functools
 import shutil
 import signal
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 from protodiff_jax.errors import UserError
+from protodiff_jax.runtime import heap
 from protodiff_jax.runtime.stopping import stop_requests
 from protodiff_jax.training import TrainState
 from protodiff_jax.training.loop import Stage, run_stage
@@ -113,3 +115,24 @@ def test_a_profile_is_written(tmp_path):
     stage = Stage("pretrain", 7, 7, state, {0: step}, int, lambda _: 0.0, jax.devices()[:1])
     run_stage(stage, tmp_path / "checkpoints", tmp_path / "events", tmp_path / "trace")
     assert list(tmp_path.glob("trace/**/*.xplane.pb"))
+
+
+def test_the_heap_is_plugged_after_each_phase_has_compiled(tmp_path, monkeypatch):
+    happened = []
+
+    @contextlib.contextmanager
+    def plugged():
+        happened.append("plug")
+        yield
+        happened.append("unplug")
+
+    def step(name, state, _):
+        happened.append(name)
+        return state._replace(step=state.step + 1), {"loss": np.float32(0)}
+
+    monkeypatch.setattr(heap, "holes_plugged", plugged)
+    phases = {0: functools.partial(step, "small"), 2: functools.partial(step, "large")}
+    state = TrainState(np.int32(0), {}, {}, {}, ())
+    stage = Stage("pretrain", 4, 4, state, phases, int, lambda _: 0.0, jax.devices()[:1])
+    run_stage(stage, tmp_path / "checkpoints", tmp_path / "events")
+    assert happened == ["small", "plug", "small", "unplug", "large", "plug", "large", "unplug"]
