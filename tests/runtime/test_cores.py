@@ -82,19 +82,20 @@ def test_three_cores_keep_the_batch_sizes_and_train_as_one_does(tmp_path):
 
 
 @pytest.mark.skipif(heap.platform.libc_ver()[0] != "glibc", reason="needs glibc")
-def test_plugs_fill_the_heap_s_holes_and_are_given_back():
-    program = """
+@pytest.mark.parametrize(("size", "count"), [(50_000, 200), (500_000, 4000)], ids=["5 MB", "1 GB"])
+def test_plugs_fill_the_heap_s_holes_and_are_given_back(size, count):
+    program = f"""
 import ctypes
 from protodiff_jax.runtime import heap
 heap.keep_freed_memory()
 c = ctypes.CDLL(None)
 c.malloc.restype, c.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
-blocks = [c.malloc(500_000) for _ in range(4000)]
-for block in blocks[::2]:  # 1 GB of holes, as a large compilation leaves.
+blocks = [c.malloc({size}) for _ in range({count})]
+for block in blocks[::2]:
     c.free(block)
 with heap.holes_plugged():
-    print(c.malloc(400_000) > max(blocks))
-print(c.malloc(400_000) > max(blocks))
+    print(c.malloc(40_000) > max(blocks))
+print(c.malloc(40_000) > max(blocks))
 """
     done = subprocess.run(
         [sys.executable, "-c", program], cwd=MAIN.parents[1], capture_output=True, text=True
