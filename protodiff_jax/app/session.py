@@ -1,6 +1,5 @@
 """One collection that is being labelled: its images, its sheet, its adviser and its one job."""
 
-import itertools
 import os
 import threading
 from collections.abc import Callable
@@ -29,7 +28,7 @@ class Session:
     """
 
     def __init__(self, data: Path, labels: Path | None, blank: Labeller) -> None:
-        self.version, self._versions = 0, itertools.count(1)
+        self.version, self._counting = 0, threading.Lock()
         self.first, self.job, self.busy = blank, "", threading.Lock()
         self.written: set[bytes] = set()
         self.images = Images(data.resolve())
@@ -44,8 +43,9 @@ class Session:
         )
 
     def changed(self) -> None:
-        """Has the page ask again."""
-        self.version = next(self._versions)
+        """Has the page ask again. It ignores a version that is lower than one it has seen."""
+        with self._counting:
+            self.version += 1
 
     def edited(self) -> None:
         """Also has the adviser catch up with the labels and the images."""
