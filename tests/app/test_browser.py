@@ -178,6 +178,47 @@ def test_nothing_unseen_changes_and_a_group_keeps_its_strays(page, start, photos
     assert labels(photos) == before
 
 
+def test_enter_agrees_with_all_of_a_selection_or_says_why_not(page, start, photos):
+    add_photos(photos, range(60, 540))
+    start()
+    page.click("nav >> text=Groups")
+    figures, press = page.locator("figure"), page.keyboard.press
+    click_once_loaded(figures.first.locator("> img"))
+    press("Enter")
+    expect(page.locator("#message")).to_contain_text("no guess yet for 1 image.")
+    expect(figures.first).to_have_class("selected")
+
+    (photos / "labels.csv").write_text("path,label\nred-0.png,red\ngreen-1.png,green\n")
+    expect(page.locator("figure .guess").first).to_be_visible()
+    page.click("nav >> text=Guesses")
+    more = page.get_by_role("button", name="Show more")
+    expect(more.first).to_be_visible()
+    while more.count():
+        more.first.click()
+    click_once_loaded(figures.first.locator("> img"))
+    click_once_loaded(figures.last.locator("> img"), modifiers=["Shift"])
+    expect(page.locator("#message")).to_have_text("538 images selected.")
+    press("Enter")
+    expect(page.locator("#message")).to_contain_text("out of sight")
+
+    def agrees():
+        """It refuses until the page has been told the guesses."""
+        press("Enter")
+        return len(labels(photos)) > 2
+
+    eventually(agrees)
+    expect_count(page, 540)
+
+
+def test_a_list_that_is_opened_again_has_captions_though_nothing_changed(page, start):
+    start()
+    page.click("nav >> text=Groups")
+    expect(page.locator("figcaption").first).to_contain_text(".png")
+    page.route("**/state", lambda route: route.fulfill(json={}))
+    page.click("nav >> text=Groups")
+    expect(page.locator("figcaption").first).to_contain_text(".png")
+
+
 def test_a_second_tab_and_a_spreadsheet_are_seen_at_once(page, start, photos, browser):
     (photos / "labels.csv").write_text("path,label\nred-0.png,red\ngreen-1.png,green\n")
     start()
@@ -186,7 +227,7 @@ def test_a_second_tab_and_a_spreadsheet_are_seen_at_once(page, start, photos, br
     other.goto(page.url)
     page.click("nav >> text=Guesses")
     click_once_loaded(page.locator("figure > img").first)
-    expect(page.locator("figure .guess").first).to_be_visible()
+    expect(page.locator("figure.selected .guess")).to_be_visible()
     page.keyboard.press("Enter")
     expect_count(other, 3)
     with (photos / "labels.csv").open("a") as table:

@@ -9,16 +9,22 @@ const MORE = 120;
 
 export function gridView(list, ifEmpty) {
   const numbers = new WeakMap(); // From a figure to its image.
-  const described = new WeakMap();
-  const near = new Set(); // Only these figures' cards are fetched.
-  const watch = (entries) => entries.forEach((each) => near[each.isIntersecting ? "add" : "delete"](each.target));
+  const cards = new WeakMap(); // From a figure to the card that it shows.
+  const near = new Set(); // The figures that are in sight, or nearly.
   const observer = new IntersectionObserver(watch, { root: $("#view"), rootMargin: "400px" });
   let selected = [];
   let group = null; // A whole section is selected, beyond the images that it shows.
   let warned = false; // The user has been told that part of the selection is out of sight.
 
   const all = () => [...$("#view").querySelectorAll("figure")];
-  const cardOf = (made) => server.state.cards[numbers.get(made)];
+  const inUse = () => [...new Set([...near, ...selected])]; // Only these figures' cards are fetched.
+  const labelOf = (made) => cards.get(made)?.label || cards.get(made)?.guess;
+
+  // The page may have their cards already, and then the server has nothing new to tell.
+  function watch(entries) {
+    for (const each of entries) near[each.isIntersecting ? "add" : "delete"](each.target);
+    view.draw();
+  }
 
   function select(chosen, scroll = false) {
     for (const made of selected) made.classList.remove("selected");
@@ -95,7 +101,7 @@ export function gridView(list, ifEmpty) {
   }
 
   const view = {
-    wanted: () => [...new Set([...near, ...selected.slice(0, 500)])].map((made) => numbers.get(made)),
+    wanted: () => inUse().map((made) => numbers.get(made)),
     enlarge: () => selected.at(-1)?.querySelector(".enlarge").click(),
 
     async open() {
@@ -110,11 +116,11 @@ export function gridView(list, ifEmpty) {
     },
 
     draw() {
-      for (const made of near) {
-        const description = JSON.stringify(cardOf(made));
-        if (!description || description === described.get(made)) continue;
-        describe(made, cardOf(made), reasonsOf(cardOf(made)));
-        described.set(made, description);
+      for (const made of inUse()) {
+        const card = server.state.cards[numbers.get(made)];
+        if (!card || JSON.stringify(card) === JSON.stringify(cards.get(made))) continue;
+        describe(made, card, reasonsOf(card));
+        cards.set(made, card);
       }
     },
 
@@ -146,9 +152,10 @@ export function gridView(list, ifEmpty) {
     // Each selected guess becomes the user's own label.
     agree() {
       if (!mayLabel()) return;
-      const byLabel = Map.groupBy(selected, (made) => cardOf(made)?.label || cardOf(made)?.guess);
-      for (const [label, chosen] of byLabel) {
-        if (label) change("label", { label, images: chosen.map((made) => numbers.get(made)) });
+      const lacking = selected.filter((made) => !labelOf(made)).length;
+      if (lacking) return say(`Nothing was changed, since there is no guess yet for ${counted(lacking, "image")}.`, true);
+      for (const [label, chosen] of Map.groupBy(selected, labelOf)) {
+        change("label", { label, images: chosen.map((made) => numbers.get(made)) });
       }
       view.move("ArrowRight");
     },
